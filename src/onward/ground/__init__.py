@@ -1,0 +1,1 @@
+"""Errors, configs, order, schedules and the run folder. Nothing here knows a framework."""

@@ -1,0 +1,1 @@
+"""Configs: files, the command line, references, secrets, and building what they name."""

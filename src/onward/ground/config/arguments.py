@@ -1,0 +1,253 @@
+"""`parse_args`: a config and the run's settings from the command line."""
+
+import atexit
+import dataclasses
+import logging
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+from onward.ground.config.frozen import Config, tree_of
+from onward.ground.config.invocation import Invocation, remember
+from onward.ground.config.layers import Layers
+from onward.ground.config.overrides import override
+from onward.ground.config.read import SUFFIXES
+from onward.ground.config.references import resolve
+from onward.ground.config.secrets import Secrets
+from onward.ground.config.tree import MISSING, Section, child, dotted, leaves
+from onward.ground.config.write import to_yaml
+from onward.ground.errors import ConfigError, if_uncaught, nearest
+from onward.ground.settings import SETTINGS, read_settings
+
+T = TypeVar("T")
+Source = str | os.PathLike[str] | Mapping[Any, Any] | None
+Argv = Sequence[str] | None
+Aliases = Mapping[str, str] | None
+
+
+@overload
+def parse_args(default: Source = None, argv: Argv = None, *, aliases: Aliases = None) -> Config: ...
+@overload
+def parse_args(default: type[T], argv: Argv = None, *, aliases: Aliases = None) -> T: ...
+@overload
+def parse_args(default: T, argv: Argv = None, *, aliases: Aliases = None) -> T | Config: ...
+def parse_args(default: Any = None, argv: Argv = None, *, aliases: Aliases = None) -> Any:
+    """Read `[FILE ...] [key=value ...] [--flags]` from `argv`, by default the command line.
+
+    `default` is a file, a mapping or a dataclass. Files that are named take the place of a default
+    file, and are laid over a mapping or a dataclass. A dataclass also gives types, and the result
+    is then an instance of it. `aliases` maps short flags to keys. The flags of the run's settings
+    are passed on to `start`.
+
+    >>> parse_args({"optim": {"lr": 0.1}}, ["--lr", "1e-3"], aliases={"--lr": "optim.lr"})
+    Config({'optim': {'lr': 0.001}})
+    """
+    try:
+        config, invocation = _parse(default, sys.argv[1:] if argv is None else argv, aliases or {})
+    except ConfigError as error:
+        if argv is None:
+            if_uncaught(error, f"error: {error}")
+        raise
+    remember(config, invocation, from_command_line=argv is None)
+    if argv is None and invocation.overridden:
+        atexit.register(_report_at_exit, invocation)
+    return config
+
+
+def _report_at_exit(invocation: Invocation) -> None:
+    if not invocation.in_run and not hasattr(sys, "last_value") and (text := invocation.unread()):
+        logging.getLogger("onward").warning(text)
+
+
+@dataclasses.dataclass
+class _Words:
+    """The command line, sorted by kind."""
+
+    files: list[Path] = dataclasses.field(default_factory=list)
+    edits: list[tuple[str, str | None]] = dataclasses.field(default_factory=list)
+    flags: dict[str, Any] = dataclasses.field(default_factory=dict)
+    help: bool = False
+
+
+def _sort(argv: Sequence[str], aliases: Mapping[str, str]) -> _Words:
+    words, rest = _Words(), [str(word) for word in reversed(argv)]
+    while rest:
+        word = rest.pop()
+        flag, equals, value = word.partition("=")
+        name = flag.lstrip("-").replace("-", "_")
+        if flag not in aliases and flag in ("-h", "--help"):
+            words.help = True
+        elif word == "--" or (name == "local_rank" and word.startswith("--")):
+            continue  # `torch.distributed.launch` adds the second.
+        elif word.startswith("-"):
+            is_setting = flag not in aliases and flag.startswith("--") and name in SETTINGS
+            takes = SETTINGS[name].takes if is_setting else "VALUE"
+            if not equals and takes and rest and _is_value(rest[-1], aliases, takes):
+                equals, value = "=", rest.pop()
+            if not is_setting:
+                words.edits.append((aliases.get(flag, flag), value if equals else None))
+            elif equals or not takes or takes.startswith("["):
+                words.flags[name] = value if equals else True
+            else:
+                raise ConfigError(f"{flag} needs a value: write {flag} {takes}.")
+        elif word.startswith("~") and not word.startswith("~/"):
+            words.edits.append((word, ""))
+        elif equals and not (word.lower().endswith(SUFFIXES) and os.path.isfile(word)):
+            words.edits.append((flag, value))
+        elif word.lower().endswith(SUFFIXES):
+            words.files.append(Path(word).expanduser())
+        else:
+            raise ConfigError(
+                f"`{word}` is not a config file ({', '.join(SUFFIXES)}), a key=value or a flag. "
+                "Put no spaces around `=`, and quote a value that has spaces. See --help."
+            )
+    return words
+
+
+def _is_value(word: str, aliases: Mapping[str, str], takes: str) -> bool:
+    """Whether `word` belongs to the flag before it."""
+    if word.startswith("--") or word in aliases or word == "-h":
+        return False
+    if takes.startswith("["):  # The value is optional.
+        removal = word.startswith("~") and not word.startswith("~/")
+        return os.path.isdir(word) or not ("=" in word or removal or word.lower().endswith(SUFFIXES))
+    return True
+
+
+def _parse(default: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> tuple[Any, Invocation]:
+    words = _sort(argv, aliases)
+    kind = None
+    if dataclasses.is_dataclass(default):
+        from onward.ground.config import typed
+
+        kind = default if isinstance(default, type) else type(default)
+        default = typed.defaults_of(default)
+    elif isinstance(default, str | os.PathLike):
+        words.files, default = words.files or [_beside_script(Path(default).expanduser())], None
+    elif default is not None and not isinstance(default, Mapping):
+        raise ConfigError(f"`default` is a file, a mapping or a dataclass, not {default!r}.")
+
+    tree = _layered(default, words)
+    if words.help:
+        print(_help(tree, aliases))
+        raise SystemExit(0)
+    overridden = [
+        path
+        for argument in _overrides(tree, words)
+        if (path := override(tree, argument, typed=kind is None)) and path[0] != "onward"
+    ]
+    settings = resolve(tree, strict=False).get("onward") if "onward" in tree else None
+    read_settings(settings, "the config's `onward` section")
+    read_settings(words.flags, "the command line")
+    invocation = Invocation(words.flags, words.files[-1].stem if words.files else None)
+    if kind is None:
+        invocation.config, invocation.overridden = Config(resolve(tree)), overridden
+        return invocation.config, invocation
+    tree.pop("onward", None)
+    invocation.section = settings
+    invocation.tree = resolve(typed.settle(tree, kind))
+    return typed.instantiate(kind, invocation.tree), invocation
+
+
+def _beside_script(path: Path) -> Path:
+    """A default file is found from any folder if it lies beside the script."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    beside = Path(script).parent / path if script else path
+    return beside if not path.exists() and beside.exists() else path
+
+
+def _layered(default: Mapping[Any, Any] | None, words: _Words) -> Section:
+    layers = Layers()
+    tree: Section = layers.over(None, default if isinstance(default, Section) else tree_of(default or {}))
+    for path in words.files:
+        tree = layers.file(tree, path)
+    for name in words.flags:
+        if name in tree and name != "seed":
+            flag = "--" + name.replace("_", "-")
+            raise ConfigError(
+                f"{flag} is ambiguous, because the config has a key `{name}` too. Write "
+                f"{name}=VALUE for that key, or onward.{name}=VALUE for the run's setting."
+            )
+    given = {key.removeprefix("onward."): value for key, value in words.edits if "onward." in key}
+    variables = {"resume": os.environ["ONWARD_RESUME"]} if os.environ.get("ONWARD_RESUME") else {}
+    asked = {"resume": {**given, **words.flags, **variables}.get("resume") or False}
+    folder = read_settings(asked, "the command line")["resume"]
+    if not isinstance(folder, Path):
+        return tree
+    if not (folder / "config.yaml").is_file():
+        siblings = (other for other in folder.parent.glob("*") if other.is_dir())
+        raise ConfigError(f"There is no run to resume in {folder}.{nearest(folder, siblings)}")
+    stored = Layers().file(None, folder / "config.yaml")
+    _restore_secrets(stored, tree)
+    return stored
+
+
+def _restore_secrets(stored: Any, written: Any) -> None:
+    """A stored config has `???` for a secret, which the script's own files may still hold."""
+    for key in range(len(stored)) if isinstance(stored, list) else list(stored):
+        if child(written, [str(key)]) is None:
+            continue
+        if isinstance(stored[key], dict | list):
+            _restore_secrets(stored[key], written[key])
+        elif type(stored[key]) is str and stored[key] == MISSING:
+            stored[key] = written[key]
+
+
+def _overrides(tree: Section, words: _Words) -> list[str]:
+    """Each edit as `key=value`, whichever way it was spelt."""
+    arguments = []
+    for key, value in words.edits:
+        if key.startswith("~"):
+            arguments.append(key)
+            continue
+        if key.startswith("-"):
+            flag, key = key, key.lstrip("-")
+            if child(tree, key.split(".")) is None or "-" in key.partition(".")[2]:
+                spelt = {dotted(path) for path, _, _ in leaves(tree)}
+                key = key if key in spelt else key.replace("-", "_")
+            if child(tree, key.split(".")) is None:
+                flags = [f"--{name}".replace("_", "-") for name in (*SETTINGS, *tree)]
+                flags += [f"--{dotted(path)}" for path, _, _ in leaves(tree)]
+                raise ConfigError(f"{flag} is not a flag or a key.{nearest(flag, flags)}")
+        if value is None and not any(
+            dotted(path) == key and isinstance(old, bool) for path, old, _ in leaves(tree)
+        ):
+            raise ConfigError(f"`{key}` needs a value: write {key}=VALUE.")
+        arguments.append(f"{key}={'true' if value is None else value}")
+    if "seed" in words.flags and "seed" in tree:  # The script may read it too.
+        arguments.append(f"seed={words.flags['seed']}")
+    return arguments
+
+
+def _help(tree: Section, aliases: Mapping[str, str]) -> str:
+    flags = [
+        (f"--{name.replace('_', '-')} {setting.takes}", setting.meaning)
+        for name, setting in SETTINGS.items()
+    ]
+    flags += [(f"{flag} VALUE", f"the same as {key}=VALUE") for flag, key in aliases.items()]
+    values = Secrets(resolve(tree, strict=False)).comparable()
+    return "\n".join(
+        [
+            f"usage: {Path(sys.argv[0]).name} [FILE ...] [key=value ...] [--flags]",
+            "",
+            "  key=value, --key value    set a key, such as optim.lr=1e-3 or layers.0.size=64",
+            "  +key=value, ~key          add a key, remove a key",
+            "  key=@FILE                 swap a section for a file",
+            "",
+            "flags:",
+            *(f"  {flag:<25} {meaning}" for flag, meaning in flags),
+            "",
+            "config:",
+            *(f"  {name}={text}" for name, text in _flat(values, "")),
+        ]
+    )
+
+
+def _flat(node: Any, name: str) -> list[tuple[str, str]]:
+    if isinstance(node, dict) and (node or not name):
+        return [row for key in node for row in _flat(node[key], f"{name}.{key}".lstrip("."))]
+    if isinstance(node, list) and any(isinstance(item, dict) for item in node):
+        return [row for i, item in enumerate(node) for row in _flat(item, f"{name}.{i}")]
+    return [(name, node if node == MISSING else to_yaml(node, one_line=True))]

@@ -1,0 +1,54 @@
+"""What `parse_args` learned besides the config's values, kept for `start`."""
+
+import dataclasses
+from typing import Any
+
+from onward.ground.config.frozen import Config, was_read
+from onward.ground.config.tree import KeyPath, Section, dotted
+from onward.ground.errors import listed
+
+
+@dataclasses.dataclass
+class Invocation:
+    flags: dict[str, Any] = dataclasses.field(default_factory=dict)
+    name: str | None = None  # The config file's stem.
+    config: Config | None = None
+    overridden: list[KeyPath] = dataclasses.field(default_factory=list)
+    # A dataclass instance has no place for the `onward` section or for origins.
+    section: Any = None
+    tree: Section | None = None
+    in_run: bool = False
+
+    def unread(self) -> str | None:
+        """A warning about the overrides that the script has not read, if there are any."""
+        config = self.config
+        paths = [p for p in self.overridden if config is not None and not was_read(config, p)]
+        names = sorted({dotted(path) for path in paths if not (self.in_run and path == ("seed",))})
+        if not names:
+            return None
+        return f"The command line set {listed(names)}, which the script never read."
+
+
+_of_instances: dict[int, tuple[Any, Invocation]] = {}
+_of_process: list[Invocation] = []
+
+
+def remember(config: Any, invocation: Invocation, *, from_command_line: bool) -> None:
+    if isinstance(config, Config):
+        config.__dict__["_invocation"] = invocation
+    else:
+        _of_instances[id(config)] = config, invocation  # Held, so that the id is not reused.
+    if from_command_line:
+        _of_process[:] = [invocation]
+
+
+def invocation_of(config: Any) -> Invocation:
+    """How `config` was asked for.
+
+    Flags typed on the real command line also hold for a config that the script has copied or
+    changed since: `--eval-only` must not be lost in a `to_dict()`.
+    """
+    found = vars(config).get("_invocation") if isinstance(config, Config) else None
+    if id(config) in _of_instances:
+        found = _of_instances[id(config)][1]
+    return found or (_of_process[0] if _of_process else Invocation())

@@ -1,0 +1,132 @@
+"""Finding the secrets in a config, and keeping them out of whatever is stored or shown."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from onward.ground.config.tree import MISSING, UNKNOWN, KeyPath, Origin, Section, leaves
+from onward.ground.config.write import Placeholder
+
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:secrets?|password|passwd|passphrase|credentials?|authorization|apikey"
+    r"|(?:api|access|secret|private|auth|wandb|license|account)_key(?:_id)?"
+    r"|(?:hf|hub|huggingface|api|access|auth|bearer|session|refresh|secret|github|gh|gitlab"
+    r"|wandb|neptune|slack|bot)_token)$"
+)
+# Any other `*_token` is a word of a vocabulary, such as `pad_token`, unless it looks like a key.
+_LOOKS_RANDOM = re.compile(r"(?=.*[0-9A-Z])[\w./+=:-]{16,}", re.ASCII)
+_IN_URL = re.compile(
+    r"://[^/\s:@]*:([^/\s]+)@|https?://([^/\s:@]+)@"
+    r"|[?&](?:[\w-]*(?:token|signature|credential|password|secret)|api[_-]?key|key|sig)=([^&\s'\"]+)",
+    re.IGNORECASE,
+)
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,80})["']?[ \t]*[:=][ \t]*["']?([^\s"',{}\[\]]+)""")
+_SHORTEST = 6  # A shorter secret is hidden under its own key, but not searched for elsewhere.
+
+
+def is_secret(key: Any, value: Any) -> bool:
+    """Whether `value` is a secret because it stands under `key`."""
+    if not isinstance(key, str) or type(value) not in (str, int) or value in ("", MISSING):
+        return False
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", key).lower()
+    if _SECRET_NAME.search(name):
+        return True
+    if name == "token":
+        return isinstance(value, str) and len(value) >= _SHORTEST and value[0] not in "<["
+    return name.endswith("_token") and bool(_LOOKS_RANDOM.fullmatch(str(value)))
+
+
+class Secrets:
+    """The secrets of one config, and of the environment that it may have taken them from."""
+
+    def __init__(self, tree: Section) -> None:
+        self._tree = tree
+        found = {value for name, value in os.environ.items() if is_secret(name, value)}
+        self._own: set[str] = set()
+        for path, value, _ in leaves(tree):
+            if _under_secret_key(path, value):
+                self._own.add(str(value))
+            elif isinstance(value, str):
+                self._own.update(match[match.lastindex or 0] for match in _IN_URL.finditer(value))
+        long = [text for text in found | self._own if len(text) >= _SHORTEST]
+        self._searched = sorted(long, key=len, reverse=True)
+
+    def scrub(self, text: str) -> str:
+        """`text` with `???` for each known secret, and for credentials in any URL."""
+        for secret in self._searched:
+            text = text.replace(secret, MISSING)
+        return _IN_URL.sub(_hide_last_group, text) if "://" in text else text
+
+    def scrub_assignments(self, text: str) -> str:
+        """Also hide what follows `password:` and the like, for secrets that were overridden."""
+
+        def hide(match: re.Match[str]) -> str:
+            secret = is_secret(match[1], match[2]) and match[2] != "$"
+            return _hide_last_group(match) if secret else match[0]
+
+        return _ASSIGNMENT.sub(hide, self.scrub(text))
+
+    def scrub_command(self, words: list[str]) -> list[str]:
+        """A command line, in which a secret may follow `key=` or `--key`."""
+        scrubbed = []
+        for before, word in zip(["", *words], words, strict=False):
+            key, equals, value = word.partition("=")
+            if equals and _under_secret_key(tuple(key.lstrip("+-").split(".")), value):
+                word = word if "${" in value and self.scrub(word) == word else f"{key}={MISSING}"
+            elif before.startswith("--") and "=" not in before and is_secret(before[2:], word):
+                word = MISSING
+            scrubbed.append(self.scrub_assignments(word))
+        return scrubbed
+
+    def storable(self) -> dict[Any, Any]:
+        """The config with each secret replaced by the reference that gave it, or else `???`."""
+
+        def leaf(path: KeyPath, value: Any, origin: Origin) -> Any:
+            if self._hidden(path, value, origin) == value:
+                return value
+            reference = origin.text or ""
+            # A reference may spell a secret out as its default.
+            safe = "${" in reference and not any(
+                secret in re.sub(r"\$\{(oc\.env:)?[\w.]+\}", "", reference)
+                for secret in (*self._own, *self._searched)
+            )
+            return Placeholder(reference if safe else MISSING)
+
+        stored: dict[Any, Any] = _mapped(self._tree, (), UNKNOWN, leaf)
+        return stored
+
+    def comparable(self) -> dict[Any, Any]:
+        """The config with `???` for the secret parts, so that a new secret is no difference."""
+        hidden: dict[Any, Any] = _mapped(self._tree, (), UNKNOWN, self._hidden)
+        return hidden
+
+    def _hidden(self, path: KeyPath, value: Any, origin: Origin) -> Any:
+        if _under_secret_key(path, value):
+            return MISSING
+        if not isinstance(value, str):
+            return value
+        for name in re.findall(r"\$\{(?:oc\.env:)?([\w.]+)", origin.text or ""):
+            for secret in self._own:  # A short one, brought here by a reference.
+                if secret in value and _under_secret_key(tuple(name.split(".")), secret):
+                    value = value.replace(secret, MISSING)
+        return self.scrub(value)
+
+
+def _under_secret_key(path: KeyPath, value: Any) -> bool:
+    return any(is_secret(key, value) for key in path)
+
+
+def _hide_last_group(match: re.Match[str]) -> str:
+    start, end = (at - match.start() for at in match.span(match.lastindex or 0))
+    return match[0][:start] + MISSING + match[0][end:]
+
+
+def _mapped(
+    node: Any, path: KeyPath, origin: Origin, leaf: Callable[[KeyPath, Any, Origin], Any]
+) -> Any:
+    if isinstance(node, Section):
+        return {k: _mapped(v, (*path, k), node.origins[k], leaf) for k, v in node.items()}
+    if isinstance(node, list):
+        return [_mapped(item, (*path, i), UNKNOWN, leaf) for i, item in enumerate(node)]
+    return node if not isinstance(node, str | int) else leaf(path, node, origin)
