@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterable
 from types import TracebackType
 
+from onward.ground import launch
+
 
 class OnwardError(Exception):
     """A mistake that the user can fix. The message says what was found and what to do."""
@@ -44,7 +46,7 @@ def if_uncaught(error: BaseException, text: str) -> None:
     def hook(kind: type[BaseException], raised: BaseException, trace: TracebackType | None) -> None:
         if raised is not error:
             previous(kind, raised, trace)
-        elif text:
+        elif text and launch.first_to_fail() is not False:
             print(text, file=sys.stderr)
 
     sys.excepthook = hook

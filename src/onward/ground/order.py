@@ -27,7 +27,9 @@ def permute(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> N
     >>> sorted(permute(np.arange(5), 5, seed=0, epoch=0).tolist())
     [0, 1, 2, 3, 4]
     """
-    digests = (xxhash.xxh3_64_intdigest(f"order/{seed}/{epoch}/{n}".encode()) for n in range(_ROUNDS))
+    digests = (
+        xxhash.xxh3_64_intdigest(f"order/{seed}/{epoch}/{n}".encode()) for n in range(_ROUNDS)
+    )
     keys = [np.uint32(digest & 0xFFFFFFFF) for digest in digests]
     if size <= _SORTED_UP_TO:
         ranks = np.arange(size, dtype=np.uint32)

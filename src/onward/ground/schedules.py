@@ -21,7 +21,9 @@ def _warmed_up(peak: float, warmup: int, start: float, after: Schedule) -> Sched
     return schedule
 
 
-def _decay(peak: float, end: float, first: int, last: int, shape: Callable[[float], float]) -> Schedule:
+def _decay(
+    peak: float, end: float, first: int, last: int, shape: Callable[[float], float]
+) -> Schedule:
     """`peak` until step `first`, then along `shape`, which goes from 1 to 0, until step `last`."""
     if first > last:
         raise OnwardError(
@@ -97,7 +99,9 @@ def warmup_step(
     [2.0, 1.0, 0.5]
     """
     ordered = sorted(milestones)
-    return _warmed_up(peak, warmup, start, lambda step: peak * factor ** bisect.bisect(ordered, step))
+    return _warmed_up(
+        peak, warmup, start, lambda step: peak * factor ** bisect.bisect(ordered, step)
+    )
 
 
 def warmup_stable_decay(

@@ -1,5 +1,6 @@
 """The settings of a run: their meanings, their spellings, and which source wins."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -58,15 +59,27 @@ def _path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value):
         raise ValueError("a path")
     if "://" in str(value):
-        raise ValueError("a path on a disk, not a URL")
+        raise ValueError("a path on a disk; to keep a copy at a URL, use `mirror`")
     return Path(value).expanduser()
 
 
-def _resume(value: Any) -> bool | Path:
+def _place(value: Any) -> Path | str:
+    """A URL stays text."""
+    return value if isinstance(value, str) and "://" in value else _path(value)
+
+
+def _duration(value: Any) -> float:
+    """A bare number is seconds."""
+    with contextlib.suppress(ValueError):
+        return _interval(f"{value}s" if str(value)[-1:].isdigit() else value).seconds
+    raise ValueError("a duration such as 30s, 10m or 1h30m")
+
+
+def _resume(value: Any) -> bool | Path | str:
     try:
         return _flag(value)
     except ValueError:
-        return _path(value)
+        return _place(value)
 
 
 def _name(value: Any) -> str:
@@ -117,9 +130,13 @@ SETTINGS = {
     "device": Setting(_device, "DEVICE", "cpu, or GPU numbers such as 0,1 (a GPU if there is one)"),
     "resume": Setting(_resume, "[DIR]", "continue in place, accepting and recording changes"),
     "fresh": Setting(_flag, "", "move the old run aside and start again"),
-    "weights": Setting(_path, "PATH", "start from the model weights of a run or a file"),
+    "weights": Setting(_place, "PATH", "start from the model weights of a run or a file"),
     "eval_only": Setting(_flag, "", "restore, take no step, and change nothing in the run"),
     "stop_at": Setting(_whole(0), "STEP", "save and exit once this many steps are finished"),
+    "time_limit": Setting(_duration, "TIME", "save and exit before this much time has passed"),
+    "timeout": Setting(_duration, "TIME", "end the job after this long without progress"),
+    "mirror": Setting(_place, "URL", "a folder or URL under which the run is copied"),
+    "exact": Setting(_flag, "", "the same bits on any number of ranks"),
     "checkpoint_every": Setting(_interval, "N", "steps, or a duration, between checkpoints (10m)"),
     "keep": Setting(_whole(1), "N", "how many checkpoints to keep, besides the best (3)"),
     "best": Setting(_best, "RULE", 'also keep the best step by a rule: "max test/accuracy"'),
@@ -136,11 +153,15 @@ class Settings:
     name: str | None = None
     seed: int | None = None
     device: str | None = None
-    resume: bool | Path = False
+    resume: bool | Path | str = False
     fresh: bool = False
-    weights: Path | None = None
+    weights: Path | str | None = None
     eval_only: bool = False
     stop_at: int | None = None
+    time_limit: float | None = None
+    timeout: float | None = None
+    mirror: Path | str | None = None
+    exact: bool | None = None
     checkpoint_every: Interval = Interval(seconds=600)  # noqa: RUF009
     keep: int = 3
     best: BestRule | None = None
@@ -187,6 +208,9 @@ def combine_settings(keywords: Any, section: Any, flags: Any) -> Settings:
             values.update(fresh=False, resume=False)
         if isinstance(layer.get("resume"), Path):
             values["dir"] = layer["resume"]
+        elif isinstance(layer.get("resume"), str):  # A run in a mirror, which goes on being one.
+            values["mirror"], _, name = layer["resume"].rstrip("/").rpartition("/")
+            values["dir"] = Path("runs", name)
         values.update(layer)
     settings = Settings(**values)
     if settings.eval_only and settings.fresh:

@@ -12,12 +12,13 @@ from typing import Any, TypeVar, overload
 from onward.ground.config.frozen import Config, tree_of
 from onward.ground.config.invocation import Invocation, remember
 from onward.ground.config.layers import Layers
+from onward.ground.config.load import stored_config
 from onward.ground.config.overrides import override
 from onward.ground.config.read import SUFFIXES
 from onward.ground.config.references import resolve
 from onward.ground.config.secrets import Secrets
 from onward.ground.config.tree import MISSING, Section, child, dotted, leaves
-from onward.ground.config.write import to_yaml
+from onward.ground.config.write import flat
 from onward.ground.errors import ConfigError, if_uncaught, nearest
 from onward.ground.settings import SETTINGS, read_settings
 
@@ -112,7 +113,9 @@ def _is_value(word: str, aliases: Mapping[str, str], takes: str) -> bool:
         return False
     if takes.startswith("["):  # The value is optional.
         removal = word.startswith("~") and not word.startswith("~/")
-        return os.path.isdir(word) or not ("=" in word or removal or word.lower().endswith(SUFFIXES))
+        return os.path.isdir(word) or not (
+            "=" in word or removal or word.lower().endswith(SUFFIXES)
+        )
     return True
 
 
@@ -143,7 +146,8 @@ def _parse(default: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> tup
     read_settings(words.flags, "the command line")
     invocation = Invocation(words.flags, words.files[-1].stem if words.files else None)
     if kind is None:
-        invocation.config, invocation.overridden = Config(resolve(tree)), overridden
+        invocation.tree = resolve(tree)
+        invocation.config, invocation.overridden = Config(invocation.tree), overridden
         return invocation.config, invocation
     tree.pop("onward", None)
     invocation.section = settings
@@ -160,7 +164,9 @@ def _beside_script(path: Path) -> Path:
 
 def _layered(default: Mapping[Any, Any] | None, words: _Words) -> Section:
     layers = Layers()
-    tree: Section = layers.over(None, default if isinstance(default, Section) else tree_of(default or {}))
+    tree: Section = layers.over(
+        None, default if isinstance(default, Section) else tree_of(default or {})
+    )
     for path in words.files:
         tree = layers.file(tree, path)
     for name in words.flags:
@@ -174,12 +180,9 @@ def _layered(default: Mapping[Any, Any] | None, words: _Words) -> Section:
     variables = {"resume": os.environ["ONWARD_RESUME"]} if os.environ.get("ONWARD_RESUME") else {}
     asked = {"resume": {**given, **words.flags, **variables}.get("resume") or False}
     folder = read_settings(asked, "the command line")["resume"]
-    if not isinstance(folder, Path):
+    if isinstance(folder, bool):
         return tree
-    if not (folder / "config.yaml").is_file():
-        siblings = (other for other in folder.parent.glob("*") if other.is_dir())
-        raise ConfigError(f"There is no run to resume in {folder}.{nearest(folder, siblings)}")
-    stored = Layers().file(None, folder / "config.yaml")
+    stored = stored_config(folder)
     _restore_secrets(stored, tree)
     return stored
 
@@ -240,14 +243,6 @@ def _help(tree: Section, aliases: Mapping[str, str]) -> str:
             *(f"  {flag:<25} {meaning}" for flag, meaning in flags),
             "",
             "config:",
-            *(f"  {name}={text}" for name, text in _flat(values, "")),
+            *(f"  {name}={text}" for name, text in flat(values).items()),
         ]
     )
-
-
-def _flat(node: Any, name: str) -> list[tuple[str, str]]:
-    if isinstance(node, dict) and (node or not name):
-        return [row for key in node for row in _flat(node[key], f"{name}.{key}".lstrip("."))]
-    if isinstance(node, list) and any(isinstance(item, dict) for item in node):
-        return [row for i, item in enumerate(node) for row in _flat(item, f"{name}.{i}")]
-    return [(name, node if node == MISSING else to_yaml(node, one_line=True))]

@@ -91,7 +91,9 @@ def _find(name: Any, places: list[Any], where: str) -> Any:
     else:
         found = _import(first) if rest else _ABSENT
     if found is _ABSENT:
-        known = [n for place in places for n in (place if isinstance(place, Mapping) else dir(place))]
+        known = [
+            n for place in places for n in (place if isinstance(place, Mapping) else dir(place))
+        ]
         raise ConfigError(
             f"{where} names `{name}`, but `{first}` was not found."
             + (nearest(first, known) or " Give its full dotted path, or pass `within=` to `build`.")

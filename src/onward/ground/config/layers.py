@@ -80,7 +80,9 @@ class Layers:
         }
         # The arguments of one class mean nothing to another.
         replaces = self._deletes(directives, node) or not isinstance(below, Section)
-        if replaces or (node.tagged and below.get("_target_", node["_target_"]) != node["_target_"]):
+        if replaces or (
+            node.tagged and below.get("_target_", node["_target_"]) != node["_target_"]
+        ):
             below = Section()
         target: Section = below
         for key, names in directives.items():
@@ -98,7 +100,9 @@ class Layers:
             return False
         if key == "BASE" and self._inherit:  # Also an ordinary word, as in `BASE: resnet`.
             names = value if isinstance(value, list) else [value]
-            return all(isinstance(n, str) and (not n or n.lower().endswith(SUFFIXES)) for n in names)
+            return all(
+                isinstance(n, str) and (not n or n.lower().endswith(SUFFIXES)) for n in names
+            )
         return self._inherit or key == "_delete_"
 
     @staticmethod
@@ -118,7 +122,9 @@ def _base_paths(key: str, names: Any, origin: Origin) -> list[Path]:
     names = names if isinstance(names, list) else [names]
     for name in names:
         if name is not None and not isinstance(name, str):
-            raise ConfigError(f"{origin}: `{key}` takes a path or a list of paths, not {brief(name)}.")
+            raise ConfigError(
+                f"{origin}: `{key}` takes a path or a list of paths, not {brief(name)}."
+            )
     folder = Path(origin.source).parent
     return [_tidy(folder / os.path.expanduser(name)) for name in names if name]
 

@@ -105,7 +105,9 @@ def _value(name: str, text: str, old: Any, depth: int) -> Any:
     if is_text and not quoted:
         return None if text and scalar(text) is None else text
     source = f"{COMMAND_LINE.source} (`{name}`)"
-    value = read_yaml(text, source) if quoted or text[:1] in ("[", "{") else bare_value(text, source)
+    value = (
+        read_yaml(text, source) if quoted or text[:1] in ("[", "{") else bare_value(text, source)
+    )
     if isinstance(value, list) and isinstance(old, list) and old:
         like = old[0] if all(type(item) is type(old[0]) for item in old) else None
         value = [Layers().over(like, v) if type(v) is Ambiguous else v for v in value]

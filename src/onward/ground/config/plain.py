@@ -23,6 +23,18 @@ def plain_tree(config: Any) -> Section:
     return tree
 
 
+def take_origins(tree: Any, source: Any) -> None:
+    """Give values that are still as in `source` the origins that they have there."""
+    if isinstance(tree, list) and isinstance(source, list):
+        for pair in zip(tree, source, strict=False):
+            take_origins(*pair)
+    elif isinstance(tree, Section) and isinstance(source, Section):
+        for key in tree.keys() & source.keys():
+            take_origins(tree[key], source[key])
+            if tree[key] == source[key]:
+                tree.origins[key] = source.origins[key]
+
+
 def plain(value: Any, path: KeyPath = ()) -> Any:
     """One value as sections, lists, text, numbers, booleans and None."""
     if value is None or type(value) in (str, int, float, bool):
@@ -65,5 +77,5 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
         fields = dataclasses.fields(value)
         return {f.name: getattr(value, f.name) for f in fields if hasattr(value, f.name)}
     if isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace":
-        return vars(value)
+        return dict(vars(value))
     return None

@@ -1,5 +1,6 @@
 """A tree to YAML that reads back equal."""
 
+import json
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -17,31 +18,36 @@ class Placeholder(str):
     """A `???` or a reference that is meant as one, where other such text is written verbatim."""
 
 
-def to_yaml(node: Any, *, one_line: bool = False) -> str:
+def flat(node: Any, name: str = "") -> dict[str, str]:
+    """Each value as JSON under its dotted name. A list of plain values counts as one."""
+    nested = isinstance(node, list) and any(isinstance(item, dict) for item in node)
+    if not nested and not (isinstance(node, dict) and (node or not name)):
+        return {name: json.dumps(node, ensure_ascii=False)}
+    members = node.items() if isinstance(node, dict) else enumerate(node)
+    parts = (flat(item, f"{name}.{key}" if name else str(key)) for key, item in members)
+    return {key: text for part in parts for key, text in part.items()}
+
+
+def to_yaml(node: Any) -> str:
     """Plain values, dicts and lists as YAML."""
-    events = (
-        yaml.StreamStartEvent(),
-        yaml.DocumentStartEvent(),
-        *_events([node] if one_line else node, one_line),
-        yaml.DocumentEndEvent(),
-        yaml.StreamEndEvent(),
-    )
+    start = yaml.StreamStartEvent(), yaml.DocumentStartEvent()
+    events = (*start, *_events(node), yaml.DocumentEndEvent(), yaml.StreamEndEvent())
     text: str = yaml.emit(events, Dumper=yaml.CSafeDumper, width=2**30, allow_unicode=True)
-    return text.strip()[1:-1] if one_line else text
+    return text
 
 
-def _events(node: Any, flow: bool) -> Iterator[yaml.Event]:
+def _events(node: Any) -> Iterator[yaml.Event]:
     if isinstance(node, dict):
-        yield yaml.MappingStartEvent(None, None, True, flow_style=flow)
+        yield yaml.MappingStartEvent(None, None, True, flow_style=False)
         for key, value in node.items():
             yield _scalar(key, verbatim=key in _SPECIAL_KEYS)
-            yield from _events(value, flow)
+            yield from _events(value)
         yield yaml.MappingEndEvent()
     elif isinstance(node, list):
-        flat = not any(isinstance(item, dict | list) for item in node)
-        yield yaml.SequenceStartEvent(None, None, True, flow_style=flow or flat)
+        one_line = not any(isinstance(item, dict | list) for item in node)
+        yield yaml.SequenceStartEvent(None, None, True, flow_style=one_line)
         for item in node:
-            yield from _events(item, flow)
+            yield from _events(item)
         yield yaml.SequenceEndEvent()
     else:
         yield _scalar(node, verbatim=is_pending(node))

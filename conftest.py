@@ -1,0 +1,68 @@
+"""Shared by the tests and by the examples in docstrings."""
+
+import os
+import sys
+import warnings
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.update(OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
+os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy-secret")
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    from processes import Job
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    for name in [name for name in os.environ if name.startswith("ONWARD_")]:
+        monkeypatch.delenv(name)
+    yield
+    Job.end_all()
+
+
+def _kit(name, monkeypatch):
+    from toys import Kit
+
+    monkeypatch.setenv("ONWARD_FRAMEWORK", name)
+    with warnings.catch_warnings(action="ignore"):
+        pytest.importorskip(name)
+    return Kit(name)
+
+
+@pytest.fixture(params=["torch", "paddle"])
+def kit(request, monkeypatch):
+    """Each framework in turn, in this process."""
+    return _kit(request.param, monkeypatch)
+
+
+@pytest.fixture
+def torch_kit(monkeypatch):
+    return _kit("torch", monkeypatch)
+
+
+@pytest.fixture(params=["torch", "paddle"])
+def framework(request):
+    """Each framework in turn, for other processes."""
+    return request.param
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path.relative_to(tmp_path)
+
+    return write

@@ -1,0 +1,117 @@
+"""The `Tensors` protocol for NumPy arrays, which need no framework."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onward.backends.protocol import Array
+from onward.ground.errors import OnwardError
+
+NAME = "numpy"
+
+# The types that NumPy lacks, and the types that carry their bits.
+CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def dtype(x: Array) -> str:
+    return x.dtype.name if x.dtype.kind in "biufc" else x.dtype.str
+
+
+def device(x: Array) -> None:
+    return None
+
+
+def identity(x: Array) -> Hashable:
+    if x.dtype.kind in "OVT" or isinstance(x, np.ma.MaskedArray):
+        raise TypeError("an array of objects, records or masked values")
+    return id(x)
+
+
+def shard(x: Array) -> None:
+    return None
+
+
+def sharded_like(piece: Array, like: Array) -> Array:
+    return piece
+
+
+def to_numpy(x: Array) -> Array:
+    return x
+
+
+def from_numpy(array: Array, dtype: str | None = None) -> Array:
+    """bfloat16 becomes float32, which holds it exactly."""
+    if dtype == "bfloat16":
+        return np.asarray(array.astype(np.uint32) << 16).view(np.float32)
+    if dtype in CARRIERS:
+        raise OnwardError(f"NumPy has no {dtype}. Import the framework that saved this first.")
+    return array
+
+
+def cast(x: Array, dtype: str) -> Array:
+    return np.array(x, dtype=dtype)
+
+
+def move(x: Array, device: Any) -> Array:
+    return x
+
+
+def assign(targets: Sequence[Array], sources: Sequence[Array]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target[...] = source
+
+
+def host_like(x: Array) -> Array:
+    return np.empty(x.shape, x.dtype)
+
+
+def full(shape: Sequence[int], value: Any, like: Array) -> Array:
+    return np.zeros(shape, like.dtype) if value == 0 else np.full(shape, value, like.dtype)
+
+
+def rows(x: Array, indices: Array) -> Array:
+    # `take` is the faster, but it first copies the whole of an array that is not contiguous.
+    return np.asarray(x.take(indices, 0) if x.flags.c_contiguous else x[indices])
+
+
+def pick(x: Array, indices: Array, axis: int) -> Array:
+    return np.take_along_axis(x, indices, axis)
+
+
+def scalar(x: Array) -> Any:
+    return x.item()
+
+
+def numbers(copies: Sequence[Array]) -> list[Any]:
+    return [x.item() for x in copies]
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    first = samples[0]
+    if isinstance(first, Mapping):
+        return {key: collate([sample[key] for sample in samples]) for key in first}
+    if isinstance(first, tuple | list):
+        columns = [collate(column) for column in zip(*samples, strict=True)]
+        return type(first)(*columns) if hasattr(first, "_fields") else columns
+    return list(samples) if isinstance(first, str | bytes) else np.stack(samples)
+
+
+def seed(seed: int) -> None:
+    np.random.seed(seed & 0xFFFFFFFF)
+
+
+def random_state() -> Any:
+    return np.random.get_state()
+
+
+def set_random_state(state: Any) -> None:
+    np.random.set_state(state)
+
+
+def normal(shape: Sequence[int]) -> Array:
+    return np.random.standard_normal(tuple(shape))

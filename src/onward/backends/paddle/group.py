@@ -1,0 +1,115 @@
+"""The `Group` protocol for Paddle."""
+
+import os
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from onward.backends.paddle import tensors
+from onward.backends.protocol import Array, Store, Tensor
+
+
+def position() -> tuple[int, int] | None:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+
+
+def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
+    """Paddle's ranks cannot meet in a file. Other launchers than its own set none of its names."""
+    if "PADDLE_TRAINER_ID" not in os.environ:
+        master = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        os.environ.update(
+            PADDLE_TRAINER_ID=str(rank),
+            PADDLE_TRAINERS_NUM=str(size),
+            PADDLE_MASTER=master,
+            PADDLE_CURRENT_ENDPOINT=master,
+            PADDLE_TRAINER_ENDPOINTS=",".join([master] * size),
+        )
+    kind, _, number = paddle.get_device().partition(":")
+    if kind == "gpu":
+        os.environ.setdefault("FLAGS_selected_gpus", number)
+    else:
+        os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+    dist.init_parallel_env()
+
+
+def leave() -> None:
+    """Paddle ends its group itself when the process exits."""
+
+
+class _Store:
+    _lock = threading.Lock()  # Paddle's client is one socket.
+
+    def __init__(self) -> None:
+        self._shared = paddle.base.core.create_or_get_global_tcp_store()
+
+    def put(self, key: str, text: str) -> None:
+        with self._lock:
+            self._shared.set(key, text)
+        self.count(f"{key}/set")
+
+    def get(self, key: str) -> str | None:
+        with self._lock:  # Its `get` would wait for the key, and it has no `check`.
+            return self._shared.get(key).decode() if self._shared.add(f"{key}/set", 0) else None
+
+    def count(self, key: str) -> int:
+        with self._lock:
+            return int(self._shared.add(key, 1))
+
+
+def store() -> Store:
+    return _Store()
+
+
+def _on_device(array: Array) -> Tensor:
+    x = tensors.from_numpy(array)
+    return x if paddle.get_device() == "cpu" else x.to(paddle.get_device())
+
+
+def all_gather(rows: Array, own: Array) -> None:
+    whole = _on_device(rows.reshape(-1))
+    dist.stream.all_gather(whole, _on_device(own))
+    rows[...] = tensors.to_numpy(whole).reshape(rows.shape)
+
+
+def all_reduce(array: Array) -> None:
+    dist.all_reduce(x := _on_device(array))
+    array[...] = tensors.to_numpy(x)
+
+
+def broadcast(array: Array, source: int) -> None:
+    dist.broadcast(x := _on_device(array), source)
+    array[...] = tensors.to_numpy(x)
+
+
+def broadcast_tensors(values: Sequence[Tensor], /) -> None:
+    if paddle.get_device() != "cpu":
+        for x in values:
+            dist.broadcast(x.detach(), 0)
+        return
+    # As bytes: it takes one collective, and Paddle's gloo lacks some types.
+    hosted = [np.ascontiguousarray(tensors.to_numpy(x)) for x in values]
+    flat = np.concatenate([array.reshape(-1).view(np.uint8) for array in hosted])
+    broadcast(flat, 0)
+    pieces = np.split(flat, np.cumsum([array.nbytes for array in hosted])[:-1])
+    tensors.assign(
+        values,
+        [
+            tensors.from_numpy(piece.copy().view(array.dtype).reshape(x.shape), tensors.dtype(x))
+            for piece, array, x in zip(pieces, hosted, values, strict=True)
+        ],
+    )
+
+
+def trade_rows(rows: Tensor | None, received: Tensor, senders: Sequence[int]) -> None:
+    for place, sender in enumerate(senders):  # Paddle's gloo has no all-to-all.
+        row = received[place].clone()
+        parts = rows if rows is not None and sender == dist.get_rank() else None
+        dist.scatter(row, None if parts is None else [part.clone() for part in parts], sender)
+        received[place] = row
+
+
+def gather_rows(rows: Tensor, own: Tensor) -> None:
+    dist.stream.all_gather(rows.reshape([-1]), own.clone())

@@ -1,0 +1,148 @@
+"""The `Tensors` protocol for Paddle."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from onward.backends import arrays
+from onward.backends.protocol import Array, Tensor
+
+NAME = "paddle"
+
+_HOST = paddle.CPUPlace()
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, paddle.Tensor)
+
+
+def dtype(x: Tensor) -> str:
+    return str(x.dtype)[len("paddle.") :]
+
+
+def device(x: Tensor) -> Any:
+    return None if x.place.is_cpu_place() else x.place
+
+
+def identity(x: Tensor) -> Hashable:
+    if x.is_dist() or not x.is_dense() or not (0 in x.shape or x._is_initialized()):
+        raise TypeError("a sparse or sharded tensor, or one with no values yet")
+    return id(x) if 0 in x.shape else (x.data_ptr(), x.dtype, tuple(x.shape), tuple(x.strides))
+
+
+def shard(x: Tensor) -> None:
+    return None
+
+
+def sharded_like(piece: Tensor, like: Tensor) -> Tensor:
+    return piece
+
+
+def to_numpy(x: Tensor) -> Array:
+    bits = arrays.CARRIERS.get(dtype(x))
+    if device(x) is not None or 0 in x.shape or bits:
+        array: Array = x.numpy()  # A copy, which for these types holds the bits.
+        return array.view(bits) if bits else array
+    return np.from_dlpack(x.detach())
+
+
+def from_numpy(array: Array, dtype: str | None = None) -> Tensor:
+    if dtype in arrays.CARRIERS:
+        signed = from_numpy(array.reshape(-1).view(f"int{array.itemsize * 8}"))
+        return (
+            signed.view(dtype).reshape(array.shape)
+            if array.size
+            else paddle.empty(array.shape, dtype)
+        )
+    if array.dtype.name in ("uint16", "uint32", "uint64"):
+        array = array.astype(
+            np.int64
+        )  # Paddle would read uint16 as bfloat16, and lacks the others.
+    if array.size and array.ndim and array.flags.writeable and array.flags.c_contiguous:
+        return paddle.from_dlpack(array)
+    return paddle.to_tensor(array, place=_HOST)
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    converted = x.detach().astype(dtype)
+    return converted.clone() if converted.dtype == x.dtype else converted
+
+
+def move(x: Tensor, device: Any) -> Tensor:
+    return x.to(device, blocking=False)
+
+
+def assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if 0 in target.shape:
+            continue
+        source = source.detach().astype(target.dtype).contiguous()
+        if device(target) is None and dtype(target) not in arrays.CARRIERS:
+            np.from_dlpack(target.detach())[...] = to_numpy(source)
+        else:
+            paddle.assign(source.to(target.place), target.detach())
+
+
+def host_like(x: Tensor) -> Tensor:
+    name = dtype(x)
+    return from_numpy(np.empty(x.shape, arrays.CARRIERS.get(name, name)), name)
+
+
+def full(shape: Sequence[int], value: Any, like: Tensor) -> Tensor:
+    name = dtype(like)
+    if device(like) is None and name not in arrays.CARRIERS:
+        return from_numpy(arrays.full(shape, value, np.empty(0, name)))
+    return paddle.full(list(shape), value, name).to(like.place)
+
+
+def rows(x: Tensor, indices: Array) -> Tensor:
+    if device(x) is None and dtype(x) not in arrays.CARRIERS:
+        return from_numpy(arrays.rows(to_numpy(x), indices))
+    return paddle.gather(x, paddle.to_tensor(indices, place=x.place))
+
+
+def pick(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return paddle.take_along_axis(x, indices, axis, broadcast=False)
+
+
+def scalar(x: Tensor) -> Any:
+    if x.size != 1:
+        raise ValueError(f"a tensor with {x.size} elements")
+    return x.item() if device(x) is None else x.detach().reshape([]).clone()
+
+
+def numbers(copies: Sequence[Tensor]) -> list[Any]:
+    read = paddle.stack([x.astype("float64") for x in copies]).tolist()
+    return [v if x.is_floating_point() else int(v) for x, v in zip(copies, read, strict=True)]
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    return _tensors(paddle.io.dataloader.collate.default_collate_fn(list(samples)))
+
+
+def _tensors(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _tensors(value) for key, value in batch.items()}
+    if isinstance(batch, list):
+        return [_tensors(value) for value in batch]
+    return from_numpy(batch) if isinstance(batch, np.ndarray) else batch
+
+
+def seed(seed: int) -> None:
+    paddle.seed(seed >> 1)  # It takes a signed number.
+
+
+def random_state() -> Any:
+    return {place: paddle.get_rng_state(place) for place in {"cpu", paddle.get_device()}}
+
+
+def set_random_state(state: Any) -> None:
+    for place, saved in state.items():
+        paddle.set_rng_state(saved, place)
+
+
+def normal(shape: Sequence[int]) -> Array:
+    array: Array = paddle.randn(list(shape), "float64").numpy()
+    return array

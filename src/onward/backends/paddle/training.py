@@ -1,0 +1,235 @@
+"""The `Training` protocol for Paddle."""
+
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from onward.backends.devices import gpu_number
+from onward.backends.paddle import tensors
+from onward.backends.protocol import Kind, Tensor
+from onward.ground.errors import OnwardError
+
+_KINDS: tuple[tuple[type, Kind], ...] = (
+    (paddle.nn.Layer, "model"),
+    (paddle.optimizer.Optimizer, "optimizer"),
+    (LRScheduler, "scheduler"),
+)
+
+
+def kind(thing: Any) -> Kind | None:
+    return next((name for base, name in _KINDS if isinstance(thing, base)), None)
+
+
+def _bare(model: Any) -> Any:
+    return model._layers if isinstance(model, paddle.DataParallel) else model
+
+
+def state(thing: Any) -> dict[Any, Any]:
+    if kind(thing) == "optimizer":
+        return _optimizer_state(thing)
+    if kind(thing) == "scheduler":
+        return {"base_lr": getattr(thing, "base_lr", None), "position": thing.state_dict()}
+    return dict(_bare(thing).state_dict())
+
+
+def load(thing: Any, state: dict[Any, Any]) -> None:
+    if kind(thing) == "optimizer":
+        _load_optimizer(thing, state)
+    elif kind(thing) == "scheduler":
+        thing.set_state_dict(state["position"])
+    else:
+        own = _bare(thing).state_dict()
+        tensors.assign([own[key] for key in state], list(state.values()))
+
+
+def _optimizer_state(optimizer: Any) -> dict[Any, Any]:
+    """By each parameter's position. Paddle's own keys are names that differ between processes."""
+    moments = {}
+    for number, parameter in enumerate(optimized(optimizer)):
+        master = optimizer._master_weights.get(parameter.name)
+        owner = parameter if master is None else master
+        found = {
+            name: by_owner[owner.name]
+            for name, by_owner in sorted(optimizer._accumulators.items())
+            if owner.name in by_owner
+        }
+        if found or master is not None:
+            moments[number] = found if master is None else {**found, "master": master}
+    rate = optimizer._learning_rate
+    group: dict[str, Any] = {"params": list(range(len(optimized(optimizer))))}
+    if isinstance(rate, LRScheduler):
+        return {"state": moments, "param_groups": [group], "scheduler": state(rate)}
+    return {"state": moments, "param_groups": [{**group, "lr": rate}]}
+
+
+def _load_optimizer(optimizer: Any, saved: dict[Any, Any]) -> None:
+    own, group = optimized(optimizer), saved["param_groups"][0]
+    if len(own) != len(group["params"]):
+        raise ValueError(f"it has {len(own)} parameters, and {len(group['params'])} were saved")
+    if isinstance(optimizer._learning_rate, LRScheduler):
+        load(optimizer._learning_rate, saved["scheduler"])
+    else:
+        optimizer.set_lr(group["lr"])
+    for number, moments in saved["state"].items():
+        owner = own[number]
+        optimizer.helper = optimizer.helper or paddle.base.layer_helper.LayerHelper("optimizer")
+        with paddle.no_grad():  # Paddle makes its accumulators at the first step. Make them now.
+            optimizer._create_accumulators(
+                paddle.base.default_main_program().global_block(), [owner]
+            )
+        if "master" in moments:
+            owner = optimizer._master_weights[owner.name]
+        targets = [
+            owner if name == "master" else optimizer._accumulators[name][owner.name]
+            for name in moments
+        ]
+        tensors.assign(targets, list(moments.values()))
+
+
+def select_device(wanted: str | None, local_rank: int) -> Any:
+    count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+    if wanted == "cpu" or (wanted is None and not count):
+        return paddle.set_device("cpu")
+    return paddle.set_device(f"gpu:{gpu_number(wanted, local_rank, count)}")
+
+
+def is_accelerator(device: Any) -> bool:
+    return not isinstance(device, paddle.CPUPlace)
+
+
+def place(model: Any, device: Any) -> None:
+    if is_accelerator(device):
+        model.to(device)
+
+
+def parameters(model: Any) -> dict[str, Tensor]:
+    return dict(_bare(model).named_parameters(remove_duplicate=False))
+
+
+def buffers(model: Any) -> list[Tensor]:
+    # Paddle keeps batch norm's statistics as parameters that are not trained.
+    statistics = [
+        p for name, p in parameters(model).items() if name.endswith(("_mean", "_variance"))
+    ]
+    return [p for p in statistics if p.stop_gradient] + [
+        buffer
+        for layer in model.sublayers(include_self=True)
+        for name, buffer in layer._buffers.items()
+        if buffer is not None and name not in layer._non_persistable_buffer_names_set
+    ]
+
+
+def optimized(optimizer: Any) -> list[Tensor]:
+    groups = optimizer._param_groups or optimizer._parameter_list
+    return [
+        p for group in groups for p in (group["params"] if isinstance(group, dict) else [group])
+    ]
+
+
+def is_trainable(x: Tensor) -> bool:
+    return not x.stop_gradient
+
+
+def gradient(parameter: Tensor) -> Tensor | None:
+    return parameter._grad_ivar()
+
+
+def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
+    if gradient is None:
+        parameter.clear_gradient(False)
+    else:
+        parameter.grad = gradient
+
+
+def reached(loss: Tensor) -> set[int] | None:
+    return None
+
+
+def take_over(model: Any) -> bool:
+    layers = model.sublayers(include_self=True)
+    wrappers = [layer for layer in layers if isinstance(layer, paddle.DataParallel)]
+    for wrapper in wrappers:
+        wrapper.grad_need_sync = False
+    return bool(wrappers)
+
+
+def is_sharded(model: Any) -> bool:
+    return False
+
+
+@contextmanager
+def be_deterministic(device: Any) -> Iterator[None]:
+    """On the CPU, Paddle takes one thread unless it is told otherwise."""
+    wanted = {"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1}
+    before = paddle.get_flags(list(wanted)) if is_accelerator(device) else {}
+    paddle.set_flags({name: wanted[name] for name in before})
+    try:
+        yield
+    finally:
+        paddle.set_flags(before)
+
+
+class _Holder(paddle.nn.Layer):  # type: ignore[misc]
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        # The reducer acts only once a gradient arrives, and the loss may not reach the model.
+        zero = paddle.nn.initializer.Constant(0.0)
+        self.anchor = self.create_parameter([1], dtype="float32", default_initializer=zero)
+
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss + self.anchor.sum() * 0
+
+
+class _Reducer:
+    """`DataParallel` around the loss, so that the model stays as it is."""
+
+    _all: ClassVar[list[Any]] = []  # Its hooks cannot be removed, and crash once it is freed.
+
+    def __init__(self, model: Any) -> None:
+        self._parallel = paddle.DataParallel(_Holder(_bare(model)), find_unused_parameters=True)
+        self._all.append(self._parallel)
+
+    def arm(self, loss: Tensor) -> Tensor:
+        return self._parallel(loss)
+
+
+def reducer(model: Any) -> _Reducer:
+    return _Reducer(model)
+
+
+@contextmanager
+def evaluating(models: Sequence[Any]) -> Iterator[None]:
+    layers = [layer for model in models for layer in model.sublayers(include_self=True)]
+    modes = [layer.training for layer in layers]
+    tracer = paddle.base.framework._dygraph_tracer()
+    traced = tracer._train_mode  # `eval` sets this too, for the whole process.
+    try:
+        for model in models:
+            model.eval()
+        with paddle.no_grad():
+            yield
+    finally:
+        for layer, training in zip(layers, modes, strict=True):
+            layer.training = training
+        tracer._train_mode = traced
+
+
+def set_lr(optimizer: Any, lr: float) -> None:
+    if isinstance(optimizer._learning_rate, LRScheduler):
+        raise OnwardError(
+            "This optimizer's rate is set by its LRScheduler. Give it a number as its "
+            "`learning_rate`, or step the scheduler instead of calling `set_lr`."
+        )
+    optimizer.set_lr(float(lr))  # A group's own `learning_rate` multiplies this one.
+
+
+def environment(device: Any) -> dict[str, Any]:
+    hardware = (
+        paddle.device.cuda.get_device_name() if is_accelerator(device) else platform.machine()
+    )
+    return {"paddle": paddle.__version__, "device": hardware}

@@ -1,0 +1,53 @@
+"""The `Data` protocol for PyTorch."""
+
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+
+
+def columns(dataset: Any) -> tuple[torch.Tensor, ...] | None:
+    return dataset.tensors if type(dataset) is TensorDataset else None
+
+
+def subset(dataset: Any) -> tuple[Any, Sequence[int]] | None:
+    return (dataset.dataset, dataset.indices) if type(dataset) is Subset else None
+
+
+class _Jobs(Dataset[Any]):
+    def __init__(self, load: Callable[[Any], Any]) -> None:
+        self._load = load
+
+    def __getitem__(self, job: Any) -> Any:
+        return self._load(job)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def workers(
+    load: Callable[[Any], Any],
+    jobs: Iterator[Any],
+    count: int,
+    setup: Callable[[int], None],
+    pin: bool,
+) -> tuple[Iterator[Any], Callable[[], None]]:
+    default = "fork" if sys.platform == "linux" else None
+    batches: Any = iter(
+        DataLoader(
+            _Jobs(load),
+            batch_size=None,
+            sampler=jobs,
+            num_workers=count,
+            collate_fn=_unchanged,
+            pin_memory=pin and torch.cuda.is_available(),
+            worker_init_fn=setup,
+            multiprocessing_context=multiprocessing.get_start_method(allow_none=True) or default,
+            generator=torch.Generator(),  # Or it would draw from the global one.
+        )
+    )
+    return batches, batches._shutdown_workers

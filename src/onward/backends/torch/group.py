@@ -1,0 +1,107 @@
+"""The `Group` protocol for PyTorch."""
+
+import datetime
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed
+
+from onward.backends.protocol import Array, Store
+
+dist: Any = torch.distributed  # Its annotations leave out much of it.
+
+# Ending a stalled job is the `timeout` setting's decision, not the collectives'.
+_PATIENCE = datetime.timedelta(days=7)
+_BUCKET_BYTES = 250 * 2**20
+
+
+def position() -> tuple[int, int] | None:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return None
+
+
+def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
+    gpus = torch.cuda.is_available() and dist.is_nccl_available()
+    store = (
+        dist.FileStore(store_file, size)
+        if store_file
+        else next(dist.rendezvous("env://", rank, size))[0]
+    )
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if gpus else "gloo",
+        store=dist.PrefixStore("default", store),
+        rank=rank,
+        world_size=size,
+        timeout=_PATIENCE,
+    )
+
+
+def leave() -> None:
+    # Gloo's threads take the interpreter's lock to drop tensors, and abort the process if it is
+    # shutting down by then. They are joined only when nothing refers to the group any more.
+    gc.collect()
+    if position():
+        dist.destroy_process_group()
+
+
+class _Store:
+    def __init__(self) -> None:
+        self._shared = dist.distributed_c10d._get_default_store()
+
+    def put(self, key: str, text: str) -> None:
+        self._shared.set(key, text)
+
+    def get(self, key: str) -> str | None:
+        return self._shared.get(key).decode() if self._shared.check([key]) else None
+
+    def count(self, key: str) -> int:
+        return int(self._shared.add(key, 1))
+
+
+def store() -> Store:
+    return _Store()
+
+
+def _collective(call: Callable[..., Any], *arrays: Array) -> None:
+    """Run on the arrays' own memory, or through the GPU in a user's group that has only NCCL."""
+    hosted = [torch.from_numpy(array) for array in arrays]
+    if "cpu" in dist.get_backend_config():
+        call(*hosted)
+        return
+    moved = [x.cuda() for x in hosted]
+    call(*moved)
+    hosted[0].copy_(moved[0])
+
+
+def all_gather(rows: Array, own: Array) -> None:
+    _collective(lambda whole, part: dist.all_gather(list(whole), part), rows, own)
+
+
+def all_reduce(array: Array) -> None:
+    _collective(dist.all_reduce, array)
+
+
+def broadcast(array: Array, source: int) -> None:
+    _collective(lambda x: dist.broadcast(x, source), array)
+
+
+def broadcast_tensors(tensors: Sequence[torch.Tensor]) -> None:
+    # As DDP does it: one collective for each type. `.data` keeps autograd's versions as they are.
+    dist._broadcast_coalesced(dist.group.WORLD, [x.data for x in tensors], _BUCKET_BYTES, 0)
+
+
+def trade_rows(rows: torch.Tensor | None, received: torch.Tensor, senders: Sequence[int]) -> None:
+    ranks = range(dist.get_world_size())
+    dist.all_to_all_single(
+        received,
+        received[:0] if rows is None else rows,
+        [int(rank in senders) for rank in ranks],
+        [int(rows is not None) for _ in ranks],
+    )
+
+
+def gather_rows(rows: torch.Tensor, own: torch.Tensor) -> None:
+    dist.all_gather(list(rows), own)

@@ -1,0 +1,179 @@
+"""The `Tensors` protocol for PyTorch."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from onward.backends import arrays
+from onward.backends.protocol import Array
+
+NAME = "torch"
+
+_CARRIERS = {getattr(torch, name): getattr(torch, bits) for name, bits in arrays.CARRIERS.items()}
+_STORABLE = {*_CARRIERS} | {getattr(torch, np.dtype(code).name) for code in "?bhiqBHIQefdFD"}
+_LARGE = 1 << 22  # From this many bytes NumPy asks for huge pages, and torch does not.
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def dtype(x: Tensor) -> str:
+    return str(x.dtype)[len("torch.") :]
+
+
+def device(x: Tensor) -> torch.device | None:
+    return None if x.is_cpu else x.device
+
+
+def identity(x: Tensor) -> Hashable:
+    if torch.nn.parameter.is_lazy(x) or x.is_meta:
+        raise TypeError("a tensor with no values yet (run one batch through a lazy layer first)")
+    if x.layout != torch.strided or x.is_quantized or x.is_nested or x.dtype not in _STORABLE:
+        raise TypeError(f"a sparse, quantized, nested or packed tensor ({x.layout}, {x.dtype})")
+    return x.data_ptr() or id(x), x.device, x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()
+
+
+def shard(x: Any) -> tuple[Tensor, tuple[int, ...]] | None:
+    if type(x).__name__ != "DTensor":  # By name, since importing the class takes half a second.
+        return None
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    if any(place.is_partial() or type(place).__name__ == "_StridedShard" for place in x.placements):
+        raise TypeError(f"a tensor that is spread as {x.placements}")
+    _, offset = compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)
+    return x.detach().to_local(), tuple(offset)
+
+
+def sharded_like(piece: Tensor, like: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        piece.to(like.device),
+        like.device_mesh,
+        like.placements,
+        shape=like.shape,
+        stride=like.stride(),
+    )
+
+
+def to_numpy(x: Tensor) -> Array:
+    if x.dtype in _CARRIERS:
+        x = x.detach().view(_CARRIERS[x.dtype])
+    return x.numpy(force=True)
+
+
+def from_numpy(array: Array, dtype: str | None = None) -> Tensor:
+    x = torch.from_numpy(array)
+    return x.view(getattr(torch, dtype)) if dtype in arrays.CARRIERS else x
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    return x.detach().to(getattr(torch, dtype), copy=True)
+
+
+def move(x: Tensor, device: Any) -> Tensor:
+    if torch.device(device).type != "cuda":
+        return x.to(device)
+    if x.is_cpu and not x.requires_grad and not x.is_sparse:
+        x = x.pin_memory()  # A copy from pageable memory would wait for the device.
+    return x.to(device, non_blocking=True)
+
+
+def assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    waiting = set()
+    with torch.no_grad():
+        for target, source in zip(targets, sources, strict=True):
+            if source.is_cuda and target.is_cpu:
+                waiting.add(source.device)
+                target.copy_(source, non_blocking=True)
+            else:
+                target.copy_(source)
+    for gpu in waiting:
+        torch.cuda.current_stream(gpu).synchronize()
+
+
+def _from_host(allocate: Any, shape: Sequence[int], like: Tensor) -> Tensor:
+    count = int(np.prod(shape)) * like.element_size()
+    return torch.from_numpy(allocate(count, np.uint8)).view(like.dtype).view(tuple(shape))
+
+
+def host_like(x: Tensor) -> Tensor:
+    if x.is_cpu and x.nbytes >= _LARGE:
+        return _from_host(np.empty, x.shape, x)
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.is_cuda)
+
+
+def full(shape: Sequence[int], value: Any, like: Tensor) -> Tensor:
+    if like.is_cpu and np.prod(shape) * like.element_size() >= _LARGE:
+        zeros = _from_host(np.zeros, shape, like)
+        return zeros if value == 0 else zeros.fill_(value)
+    return like.new_full(tuple(shape), value)
+
+
+def rows(x: Tensor, indices: Array) -> Tensor:
+    positions = torch.from_numpy(indices)
+    return x.index_select(0, positions if x.is_cpu else move(positions, x.device))
+
+
+def pick(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return x.gather(axis, indices)
+
+
+def scalar(x: Tensor) -> Any:
+    if type(x) is not Tensor and hasattr(x, "full_tensor"):  # Such as a sharded gradient's norm.
+        x = x.full_tensor()
+    # The copy is for values that the script goes on to change in place.
+    return x.item() if x.is_cpu else x.detach().reshape(()).clone()
+
+
+def numbers(copies: Sequence[Tensor]) -> list[Any]:
+    alike: dict[tuple[Any, Any], list[int]] = {}
+    for position, x in enumerate(copies):
+        alike.setdefault((x.device, x.dtype), []).append(position)
+    read: dict[int, Any] = {}
+    for positions in alike.values():
+        values = torch.stack([copies[position] for position in positions]).tolist()
+        read.update(zip(positions, values, strict=True))
+    return [read[position] for position in range(len(copies))]
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    return default_collate(list(samples))
+
+
+_on_host = torch.default_generator
+_on_device: list[torch.Generator] = []
+
+
+def use_generator_of(device: torch.device) -> None:
+    """Include a device's generator from now on. `torch.manual_seed` would visit every GPU."""
+    _on_device.clear()
+    if device.type == "cuda":
+        torch.cuda.init()
+        _on_device.append(torch.cuda.default_generators[device.index])
+    elif device.type == "mps":
+        _on_device.append(torch.mps._get_default_mps_generator())
+
+
+def seed(seed: int) -> None:
+    _on_host.manual_seed(seed)
+    for generator in _on_device:
+        generator.manual_seed(seed)
+
+
+def random_state() -> Any:
+    return [(generator, generator.get_state()) for generator in (_on_host, *_on_device)]
+
+
+def set_random_state(state: Any) -> None:
+    for generator, saved in state:
+        generator.set_state(saved)
+
+
+def normal(shape: Sequence[int]) -> Array:
+    return torch.randn(tuple(shape), dtype=torch.float64, device="cpu").numpy()

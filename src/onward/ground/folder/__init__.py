@@ -1,0 +1,1 @@
+"""The run folder: which one a run takes, what is in it, and who may write to it."""

@@ -1,0 +1,176 @@
+"""Copying a run folder to its mirror, in the background."""
+
+import logging
+import os
+import threading
+import time
+from pathlib import Path
+
+from onward.ground.errors import DamageError
+from onward.ground.folder import journal as journals
+from onward.ground.folder import manifest as manifests
+from onward.ground.folder.manifest import Manifest
+from onward.ground.folder.remote import METRICS, RemoteRun, grows
+from onward.ground.storage import GrowingFile
+
+logger = logging.getLogger("onward")
+
+PERIOD_SECONDS = 30.0
+RETRY_SECONDS = 2.0
+_BLOCK = 32 << 20
+
+
+class Mirror:
+    def __init__(self, folder: Path, remote: RemoteRun) -> None:
+        self.metrics_rewound = False  # Until then the local file holds rows that will be cut.
+        self._folder, self._remote = folder, remote
+        self._growing: dict[str, GrowingFile] = {}
+        self._sent: dict[str, tuple[int, int]] = {}  # Each whole file's size and time when sent.
+        self._stored: dict[int, Manifest | None] | None = None
+        self._wake, self._rounds = threading.Event(), threading.Condition()
+        self._asked = self._done = 0
+        self._error: Exception | None = None
+        self._failures = 0
+        self._closed = False
+        threading.Thread(target=self._loop, name="onward-mirror", daemon=True).start()
+
+    def soon(self) -> None:
+        """There is something new that should not wait for the timer."""
+        self._wake.set()
+
+    def _loop(self) -> None:
+        while not self._closed:
+            self._wake.clear()
+            asked, before = self._asked, self._error
+            try:
+                self._copy()
+                self._error, self._failures = None, 0
+            except Exception as error:  # Each store has errors of its own, and none may end a run.
+                self._error, self._failures = error, self._failures + 1
+                self._growing, self._stored = {}, None
+            if self._error and not before:
+                logger.warning("The mirror failed, and will be caught up later: %r", self._error)
+            elif before and not self._error:
+                logger.info("The mirror has caught up.")
+            with self._rounds:
+                self._done = self._done if self._error else asked
+                self._rounds.notify_all()
+            retry = RETRY_SECONDS * 2 ** min(self._failures - 1, 4)
+            self._wake.wait(retry if self._error else PERIOD_SECONDS)
+
+    def finish(self, seconds: float | None) -> str | None:
+        """Wait for a last copy, and give the reason if there is none. It tries a few times."""
+        until = time.monotonic() + (seconds or threading.TIMEOUT_MAX / 2)
+        with self._rounds:
+            self._asked += 1
+            for _ in range(4):
+                self._wake.set()
+                self._rounds.wait(max(0, until - time.monotonic()))
+                if self._done == self._asked or time.monotonic() >= until:
+                    break
+        self._closed = True
+        self._wake.set()
+        return None if self._done == self._asked else repr(self._error or "it took too long")
+
+    def _copy(self) -> None:
+        # Listed before the metrics are sent, so that no manifest is ahead of them.
+        local = self._local_checkpoints() if self.metrics_rewound else {}
+        if self._stored is None and self.metrics_rewound:
+            self._stored = {step: self._remote.manifest(step) for step in self._remote.steps()}
+            self._rewind(local)
+        names = self._names()
+        if self._remote_is_new():
+            self._send_whole(journals.NAME)
+        for name in names:
+            if not grows(name):
+                self._send_whole(name)
+            elif name != METRICS or self._stored is not None:
+                self._send_growth(name)
+        if self._stored is not None:
+            self._send_checkpoints(local, self._stored)
+        self._send_whole(journals.NAME)  # Last, so that it never says more than is there.
+
+    def _remote_is_new(self) -> bool:
+        return journals.NAME not in self._sent and self._remote.journal() is None
+
+    def _local_checkpoints(self) -> dict[int, Manifest]:
+        found = {}
+        for step in manifests.steps_in(self._folder / "checkpoints"):
+            try:
+                found[step] = manifests.read(self._path(step))
+            except DamageError:  # Rotated away just now, or not worth copying.
+                continue
+        return found
+
+    def _path(self, step: int) -> Path:
+        return self._folder / "checkpoints" / manifests.folder_name(step)
+
+    def _rewind(self, local: dict[int, Manifest]) -> None:
+        """Once: drop the mirror's metrics beyond the last checkpoint that both sides have."""
+        if METRICS in self._sent:
+            return
+        shared = [m for step, m in local.items() if (self._stored or {}).get(step) is not None]
+        GrowingFile(self._remote.place / METRICS).cut(
+            shared[-1]["metrics"]["bytes"] if shared else 0
+        )
+        self._sent[METRICS] = 0, 0
+
+    def _names(self) -> list[str]:
+        names = []
+        for folder, folders, found in os.walk(self._folder):
+            inside = Path(folder).relative_to(self._folder)
+            folders[:] = [f for f in folders if f[0] != "." and (inside / f) != Path("checkpoints")]
+            names += [(inside / name).as_posix() for name in found if name[0] != "."]
+        return [name for name in names if name not in (journals.NAME, "stop")]
+
+    def _send_whole(self, name: str) -> None:
+        try:
+            status = (self._folder / name).stat()
+        except FileNotFoundError:
+            return
+        if self._sent.get(name) == (stamp := (status.st_size, status.st_mtime_ns)):
+            return
+        there = self._remote.place / name
+        # Pictures from earlier attempts do not change, and are not sent again.
+        if name in self._sent or not name.startswith("media/") or there.size() != status.st_size:
+            there.upload(self._folder / name)
+        self._sent[name] = stamp
+
+    def _send_growth(self, name: str) -> None:
+        there = self._growing.setdefault(name, GrowingFile(self._remote.place / name))
+        with (self._folder / name).open("rb") as file:
+            end = os.fstat(file.fileno()).st_size
+            while (start := there.size()) < end:
+                file.seek(start)
+                if not (content := file.read(min(_BLOCK, end - start))):
+                    break
+                there.append(content)
+
+    def _send_checkpoints(
+        self, local: dict[int, Manifest], stored: dict[int, Manifest | None]
+    ) -> None:
+        for step in sorted(local, reverse=True):  # The newest matters most.
+            manifest, old, there = local[step], stored.get(step), self._remote.checkpoint(step)
+            if old == manifest:
+                continue
+            stored[step] = None
+            try:
+                if old is None or old["files"] != manifest["files"]:
+                    (there / manifests.NAME).remove()
+                    for name in manifest["files"]:
+                        (there / name).upload(self._path(step) / name)
+                if manifests.read(self._path(step)) != manifest:
+                    raise FileNotFoundError(self._path(step))
+            except (FileNotFoundError, DamageError):
+                if self._local_checkpoints().get(step) == manifest:
+                    raise
+                # It was rotated away or replaced meanwhile, so there is a newer one.
+                self._wake.set()
+                return
+            (there / manifests.NAME).write(manifests.encode(manifest).encode())
+            stored[step] = manifest
+        for step in [step for step in stored if local and step not in local and step < max(local)]:
+            there = self._remote.checkpoint(step)
+            for name in sorted(there.files(), key=lambda name: name != manifests.NAME):
+                (there / name).remove()
+            del stored[step]

@@ -1,0 +1,1 @@
+"""Data, metrics, checkpoints, gradient sync and optimizer helpers. None imports another."""

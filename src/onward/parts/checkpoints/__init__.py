@@ -1,0 +1,1 @@
+"""Storing state whole, checked and without pickle, and putting it back."""

@@ -1,0 +1,92 @@
+"""`pad`: tensors of unequal size as one batch, with a mask."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onward import backends
+from onward.ground.errors import OnwardError
+
+
+class Padded(NamedTuple):
+    """`is_padding` has the batch axis and the padded axes. `sizes` is [batch, padded axes]."""
+
+    values: Any
+    is_padding: Any
+    sizes: Any
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Padded":
+        """All three on `device`. A copy to a GPU never waits."""
+        ops: Any = backends.tensors_of(self.values)
+        return Padded(*(ops.move(member, device) for member in self))
+
+
+def pad(
+    tensors: Iterable[Any],
+    multiple_of: int = 1,
+    value: float = 0,
+    dims: int | Sequence[int] | None = None,
+) -> Padded:
+    """Stack tensors, with `value` after the end of each of their `dims`, up to a common size.
+
+    By default `dims` is the first axis of [T] and [T, D], and the last two of [C, H, W] and
+    beyond. The type, the device and the gradients are kept.
+
+    >>> padded = pad([np.array([1, 2, 3]), np.array([4])], multiple_of=2)
+    >>> padded.values.tolist(), padded.is_padding[1].tolist(), padded.sizes.tolist()
+    ([[1, 2, 3, 0], [4, 0, 0, 0]], [False, True, True, True], [[3], [1]])
+    """
+    items = list(tensors)
+    ops = backends.tensors_of(items[0]) if items else None
+    if ops is None or any(backends.tensors_of(item) is not ops for item in items):
+        kinds = sorted({type(item).__name__ for item in items}) or "nothing"
+        raise OnwardError(
+            f"`pad` takes one or more tensors or arrays of one kind, and got {kinds}."
+        )
+    if not isinstance(multiple_of, int) or multiple_of < 1:
+        raise OnwardError(
+            f"`multiple_of` is {multiple_of!r}. It must be a whole number, 1 or more."
+        )
+    shapes = [tuple(item.shape) for item in items]
+    axes = _axes(shapes, dims)
+    dtypes = sorted({ops.dtype(item) for item in items})
+    if len(dtypes) > 1:
+        raise OnwardError(
+            f"The tensors to pad have different types: {dtypes}. Convert them to one."
+        )
+    if "int" in dtypes[0] and not (
+        np.iinfo(dtypes[0]).min <= value <= np.iinfo(dtypes[0]).max and value == int(value)
+    ):
+        raise OnwardError(
+            f"{dtypes[0]} cannot hold the padding value {value}. Convert the tensors."
+        )
+
+    sizes = np.array([[shape[axis] for axis in axes] for shape in shapes], np.int64)
+    common = (-(-sizes.max(axis=0) // multiple_of) * multiple_of).tolist()
+    whole = [common[axes.index(axis)] if axis in axes else n for axis, n in enumerate(shapes[0])]
+    values = ops.full([len(items), *whole], value, items[0])
+    is_padding: Any = np.ones([len(items), *common], bool)
+    for number, (item, shape) in enumerate(zip(items, shapes, strict=True)):
+        if 0 not in shape:
+            values[(number, *map(slice, shape))] = item
+        is_padding[(number, *(slice(shape[axis]) for axis in axes))] = False
+    padded = Padded(values, ops.from_numpy(is_padding), ops.from_numpy(sizes))
+    return padded if ops.device(values) is None else padded.to(ops.device(values))
+
+
+def _axes(shapes: list[tuple[int, ...]], dims: int | Sequence[int] | None) -> list[int]:
+    count = len(shapes[0])
+    asked = ([0] if count <= 2 else [-2, -1]) if dims is None else np.atleast_1d(dims).tolist()
+    if not asked or not all(-count <= axis < count for axis in asked):
+        raise OnwardError(f"A tensor of shape {shapes[0]} has no axes {asked} to pad.")
+    axes = sorted({axis % count for axis in asked})
+    for shape in shapes:
+        if len(shape) != count or any(
+            shape[a] != shapes[0][a] for a in range(count) if a not in axes
+        ):
+            raise OnwardError(
+                f"Shapes {shapes[0]} and {shape} differ outside the padded axes {axes}. "
+                "Name all the axes that may differ in `dims`."
+            )
+    return axes

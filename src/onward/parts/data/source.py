@@ -1,0 +1,141 @@
+"""Turning indices into a batch, here or in worker processes."""
+
+import functools
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onward import backends
+from onward.backends.protocol import Array
+from onward.ground.errors import OnwardError
+from onward.ranks import signals
+from onward.ranks.seeding import Seeder
+
+Collate = Callable[[list[Any]], Any]
+Job = tuple[Array, str]  # The indices, and the moment that seeds their loading.
+
+
+class Columns:
+    """Arrays of equal length, whose rows are the samples."""
+
+    def __init__(self, arrays: Sequence[Any], names: list[Any] | None, bare: bool = False) -> None:
+        lengths = [int(array.shape[0]) if len(array.shape) else 0 for array in arrays]
+        if len(set(lengths)) > 1:
+            raise OnwardError(f"The dataset's arrays have different lengths: {lengths}.")
+        self.arrays = arrays
+        self._names = names
+        self._bare = bare
+
+    def __len__(self) -> int:
+        return int(self.arrays[0].shape[0])
+
+    def __getitem__(self, index: int) -> Any:
+        return self.shaped([array[index] for array in self.arrays])
+
+    def shaped(self, values: list[Any]) -> Any:
+        if self._names is not None:
+            return dict(zip(self._names, values, strict=True))
+        return values[0] if self._bare else tuple(values)
+
+
+def unwrapped(dataset: Any) -> tuple[Any, Array | None]:
+    """The dataset under any `Subset`s, as `Columns` if it can be, and the rows that they keep."""
+    kept = None
+    for backend in backends.imported():
+        while subset := backend.data.subset(dataset):
+            dataset, indices = subset[0], np.asarray(subset[1], np.int64) % max(len(subset[0]), 1)
+            kept = indices if kept is None else indices[kept]
+        if columns := backend.data.columns(dataset):
+            return Columns(columns, None), kept
+    if backends.tensors_of(dataset):
+        return Columns([dataset], None, bare=True), kept
+    if type(dataset) in (tuple, dict) and dataset:
+        arrays = list(dataset.values() if isinstance(dataset, dict) else dataset)
+        names = list(dataset) if isinstance(dataset, dict) else None
+        if all(map(backends.tensors_of, arrays)):
+            return Columns(arrays, names), kept
+        if any(map(backends.tensors_of, arrays)) or (names and 0 not in names):
+            raise OnwardError(
+                "A tuple or dict is read as columns, so each member must be an array or a tensor. "
+                "Convert the others with `numpy.asarray`, or pass a list of samples."
+            )
+    return dataset, kept
+
+
+class Source:
+    """Reads batches of a dataset that has a length."""
+
+    def __init__(self, dataset: Any, collate_fn: Collate | None) -> None:
+        self.dataset, self.kept = unwrapped(dataset)
+        self._collate_fn = collate_fn
+        # Gathering rows runs none of the user's code, so it needs no seeding.
+        self.gathers = isinstance(self.dataset, Columns) and collate_fn is None
+
+    def __len__(self) -> int:
+        return len(self.dataset if self.kept is None else self.kept)
+
+    def reader(self, seeder: Seeder) -> Callable[[Job], Any]:
+        framework = backends.current_tensors().NAME
+        return functools.partial(self._gather if self.gathers else self._read, framework, seeder)
+
+    def _gather(self, framework: str, seeder: Seeder, job: Job) -> Any:
+        rows = job[0] if self.kept is None else self.kept[job[0]]
+        values = []
+        for array in self.dataset.arrays:
+            ops: Any = backends.tensors_of(array)
+            value = ops.rows(array, rows)
+            if ops is backends.arrays:
+                numeric = value.dtype.kind in "biufc"
+                value = (
+                    backends.tensors_named(framework).from_numpy(value)
+                    if numeric
+                    else value.tolist()
+                )
+            values.append(value)
+        return self.dataset.shaped(values)
+
+    def _read(self, framework: str, seeder: Seeder, job: Job) -> Any:
+        rows = (job[0] if self.kept is None else self.kept[job[0]]).tolist()
+        collate = self._collate_fn or backends.tensors_named(framework).collate
+        seeder(job[1])
+        return collate(samples_of(self.dataset, rows))
+
+
+def samples_of(dataset: Any, rows: list[int]) -> Any:
+    read_many = getattr(dataset, "__getitems__", None)
+    return read_many(rows) if read_many else [dataset[row] for row in rows]
+
+
+def batches(
+    read: Callable[[Any], Any], jobs: Iterator[Any], workers: int, pin: bool = False
+) -> Generator[Any, None, None]:
+    """`read(job)` for each job. Workers start at the first batch, and live until this is closed."""
+    backend = backends.current()
+    if not workers or backend is None:
+        for job in jobs:  # Not `map`, which would take a dataset's StopIteration for the end.
+            yield read(job)
+        return
+    setup = functools.partial(signals.obey_only, os.getpid())
+    with signals.blocked_for_workers():
+        loaded, close = backend.data.workers(read, jobs, workers, setup, pin)
+    try:
+        yield from loaded
+    finally:
+        close()
+
+
+def to_device(batch: Any, device: Any) -> Any:
+    """Move every tensor in a batch, and anything else that has `to`."""
+    if ops := backends.tensors_of(batch):
+        return ops.move(batch, device)
+    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
+        return type(batch)(*(to_device(item, device) for item in batch))
+    if type(batch) in (tuple, list):
+        return type(batch)(to_device(item, device) for item in batch)
+    if callable(getattr(batch, "to", None)):
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: to_device(item, device) for key, item in batch.items()}
+    return batch

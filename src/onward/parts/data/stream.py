@@ -1,0 +1,173 @@
+"""Iterable datasets: reading a step at a time, and going on from a saved position."""
+
+import copy
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from onward import backends
+from onward.ground.errors import OnwardError
+from onward.parts.data import split
+from onward.parts.data.fingerprint import fingerprint, same_data
+from onward.parts.data.source import Collate, batches
+from onward.ranks import exchange, world
+from onward.ranks.seeding import Seeder, generators_kept
+
+
+def is_stream(dataset: Any) -> bool:
+    iterable = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
+    if not iterable and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
+        return False
+    one_shot = isinstance(dataset, Iterator) and not hasattr(dataset, "state_dict")
+    if not hasattr(dataset, "__iter__") or one_shot:
+        raise OnwardError(
+            f"A {type(dataset).__name__} is not a dataset. That has `__len__` and `__getitem__`, "
+            "or an `__iter__` that starts again each time."
+        )
+    if hasattr(dataset, "batch_sampler"):
+        raise OnwardError("This is a loader already. Pass its `.dataset`.")
+    return True
+
+
+class Stream:
+    def __init__(self, dataset: Any, collate_fn: Collate | None, sharded: bool) -> None:
+        self.dataset, self.sharded = dataset, sharded
+        self._collate_fn = collate_fn
+        # As of the last step that was handed out. A run tracks it.
+        self.position: dict[str, Any] = {"epoch": 0, "taken": 0, "state": None}
+
+    def _reader(self, seed: int, epoch: int, name: str = "") -> "_Reader":
+        collate = self._collate_fn or backends.current_tensors().collate
+        key = f"{name}/{world.rank() if self.sharded else ''}"
+        return _Reader(self.dataset, collate, Seeder(seed), key, epoch)
+
+    def steps(
+        self,
+        steps: range,
+        sizes: list[int],
+        seed: int,
+        workers: int,
+        replayed: Callable[[int, int], None],
+    ) -> Generator[Any, None, None]:
+        """This rank's micro-batches, step after step. All ranks must take the first together."""
+        own = split.dealt(len(sizes), world.rank(), world.world_size())
+        cuts = (
+            split.slices(sizes[own.start : own.stop])
+            if self.sharded
+            else split.slices(sizes)[own.start : own.stop]
+        )
+        count = cuts[-1].stop if self.sharded else sum(sizes)
+        reader = self._reader(seed, self.position["epoch"])
+        taken, state = self.position["taken"], self.position["state"]
+        # A replay takes the same blocks as the first time, since each was seeded by its place.
+        replay = [taken % count, *[count] * (taken // count)] if taken and state is None else []
+        reader.resume(0 if replay else taken, state)
+        jobs = itertools.chain(
+            ((size, []) for size in replay),
+            (
+                (count, [(cut, f"load/{step}/{n}") for cut, n in zip(cuts, own, strict=True)])
+                for step in steps
+            ),
+        )
+        # One worker at most, so that the order does not depend on how a dataset splits among them.
+        loaded = batches(reader.read, jobs, min(workers, 1))
+        try:
+            for number in range(len(replay)):
+                next(loaded)
+                replayed(number + 1, len(replay))
+            for micro_batches, position, sketch in loaded:
+                if sketch is not None:
+                    self._check_ranks(sketch)
+                self.position.update(position)
+                yield from micro_batches
+        finally:
+            loaded.close()
+
+    def _check_ranks(self, sketch: list[Any]) -> None:
+        sketches = exchange.gather(sketch)
+        alike = [same_data(sketches[0], other) for other in sketches[1:]]
+        if not self.sharded and not all(alike):
+            raise OnwardError(
+                "The ranks read different samples from this stream, and each would drop the "
+                "others' shares. If it gives each rank its own samples, "
+                "pass `sharded=True` to the Loader."
+            )
+        if self.sharded and alike and all(alike) and not same_data(sketch, fingerprint([])):
+            raise OnwardError(
+                "The Loader has `sharded=True`, but all ranks read the same samples. "
+                "Leave that out."
+            )
+
+    def once(self, name: str, size: int, seed: int) -> Iterator[tuple[int, int, Any]]:
+        reader, rank, ranks = self._reader(seed, 0, name), world.rank(), world.world_size()
+        for number in itertools.count():
+            with generators_kept():
+                if not (samples := reader.take(size)):
+                    return
+                if not self.sharded and number % ranks != rank:
+                    continue
+                batch = reader.collate(samples, f"load/{name}/{number}")
+            yield number * ranks + rank if self.sharded else number, len(samples), batch
+
+    def plain(self, epoch: int, batch_size: int, whole_only: bool, seed: int) -> Iterator[Any]:
+        reader = self._reader(seed, epoch, "plain")
+        own = split.dealt(batch_size, world.rank(), world.world_size())
+        count, first = (len(own), 0) if self.sharded else (batch_size, own.start)
+        for number in itertools.count():
+            with generators_kept():
+                samples = reader.take(count)
+                if len(samples) < (count if whole_only else 1):
+                    return
+                moment = f"load/plain/{epoch}/{number}/{own.start}"
+                batch = reader.collate(samples[first : first + len(own)], moment)
+            yield batch
+
+
+class _Reader:
+    """Reads in this process or in a worker. Randomness is seeded by the place in the stream."""
+
+    def __init__(
+        self, dataset: Any, collate: Collate, seeder: Seeder, key: str, epoch: int
+    ) -> None:
+        self._dataset, self._collate, self._seeder, self._key = dataset, collate, seeder, key
+        self._epoch, self._taken = epoch, 0
+        self._state: Any = None
+        self._samples: Iterator[Any] | None = None
+        self._sketched = False
+
+    def resume(self, taken: int, state: Any) -> None:
+        self._taken, self._state = taken, copy.deepcopy(state)
+
+    def take(self, count: int) -> list[Any]:
+        """Fewer than `count` at the end of the epoch."""
+        self._seeder(f"stream/{self._key}/{self._epoch}/{self._taken}")
+        if self._samples is None:
+            if hasattr(self._dataset, "set_epoch"):
+                self._dataset.set_epoch(self._epoch)
+            if self._state is not None:
+                self._dataset.load_state_dict(self._state)
+            self._samples, self._state = iter(self._dataset), None
+        samples = list(itertools.islice(self._samples, count))
+        self._taken += len(samples)
+        return samples
+
+    def collate(self, samples: list[Any], moment: str) -> Any:
+        self._seeder(moment)
+        return self._collate(samples)
+
+    def read(self, job: tuple[int, list[tuple[slice, str]]]) -> Any:
+        """A step's micro-batches and the position after it. A short step is topped up."""
+        count, cuts = job
+        samples = self.take(count)
+        while len(samples) < count:
+            if not self._taken:
+                raise OnwardError(f"The dataset gave no samples in epoch {self._epoch}.")
+            self._epoch, self._taken, self._samples = self._epoch + 1, 0, None
+            samples += self.take(count - len(samples))
+        if not cuts:
+            return None
+        stateful = hasattr(self._dataset, "state_dict")
+        state = copy.deepcopy(self._dataset.state_dict()) if stateful else None
+        sketch, self._sketched = None if self._sketched else fingerprint(samples), True
+        position = {"epoch": self._epoch, "taken": self._taken, "state": state}
+        return [self.collate(samples[cut], moment) for cut, moment in cuts], position, sketch

@@ -1,0 +1,1 @@
+"""Logged values: their means, their file and their display."""

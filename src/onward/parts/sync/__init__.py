@@ -1,0 +1,1 @@
+"""Making each rank's gradients those of the whole batch."""

@@ -1,0 +1,1 @@
+"""What several processes need in common: collectives, seeding, logging and signals."""

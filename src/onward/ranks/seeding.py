@@ -1,0 +1,45 @@
+"""Seeding the global generators from a name for the moment, so that history does not matter."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import xxhash
+
+from onward import backends
+
+run_seed: int | None = None  # The open run's seed, for loaders that have none of their own.
+
+
+class Seeder:
+    """Seeds Python, NumPy and the frameworks that were imported when it was made."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self._frameworks = [backend.tensors.seed for backend in backends.imported()]
+
+    def __call__(self, moment: str) -> None:
+        """Stored runs rely on the names of moments, and on how they become seeds."""
+        bits = xxhash.xxh3_128_intdigest(f"{self.seed}/{moment}".encode())
+        # Equal seeds would give equal streams in NumPy and torch, so each takes other bits.
+        random.seed(bits)
+        np.random.seed(bits >> 96)
+        for seed in self._frameworks:
+            seed(bits & 0xFFFF_FFFF_FFFF_FFFF)
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return Seeder, (self.seed,)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Put the global generators back afterwards."""
+    everyone = [backends.arrays, *(backend.tensors for backend in backends.imported())]
+    python, others = random.getstate(), [ops.random_state() for ops in everyone]
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        for ops, state in zip(everyone, others, strict=True):
+            ops.set_random_state(state)

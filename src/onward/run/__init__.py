@@ -1,0 +1,1 @@
+"""`Run`, `Step` and evaluation: wiring and the commit point."""

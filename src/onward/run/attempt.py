@@ -1,0 +1,223 @@
+"""One attempt at a run: what it holds while it lives, and what it records when it ends."""
+
+import contextlib
+import logging
+import os
+import platform
+import shlex
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from onward.ground import code, files, launch
+from onward.ground.config.secrets import Secrets
+from onward.ground.config.write import to_yaml
+from onward.ground.errors import OnwardError, if_uncaught
+from onward.ground.folder import provenance
+from onward.ground.folder.mirror import Mirror
+from onward.ground.settings import Settings
+from onward.ranks import exchange, world
+from onward.ranks.board import Board
+from onward.ranks.logs import NOT_ON_CONSOLE, OWN_FILE_ONLY
+from onward.ranks.signals import PAUSED, Paused, Signals
+from onward.ranks.watch import Watch
+from onward.run.claim import Claim
+
+logger = logging.getLogger("onward")
+
+STOP_FILE = "stop"
+_FOR_ONE_LAUNCH = ("resume", "fresh", "eval_only", "stop_at")
+_MIRROR_SECONDS = 20.0  # When the job is being ended, and has about 30.
+
+
+class Attempt:
+    def __init__(
+        self,
+        folder: Path,
+        claim: Claim | None,
+        settings: Settings,
+        secrets: Secrets,
+        board: Board | None,
+        hosts: list[str],
+    ) -> None:
+        """Only rank 0 has the `claim`."""
+        self.folder, self.board = folder, board
+        self.journal = claim.journal if claim else None
+        self.lock = claim.lock if claim else None
+        self.mirror: Mirror | None = None
+        self.saved_step = 0
+        self.finish_writing: Callable[[float], None] = lambda seconds: None
+        self._claim, self._settings, self._secrets, self._hosts = claim, settings, secrets, hosts
+        self.signals = Signals(overheard=board is not None)
+        self.watch = Watch(board, hosts, settings.timeout, self.signals.arrived, self._leave_now)
+
+    def record_start(self, step: int, environment: dict[str, Any]) -> None:
+        claim, journal = self._claim, self.journal
+        self.saved_step = step
+        if claim is None:
+            return
+        for line in claim.notes:
+            logger.info("%s", line)
+        for line in claim.changes:
+            logger.warning("Changed since the last attempt: %s", line)
+        if journal is None:
+            return
+        environment = {
+            "python": platform.python_version(),
+            **environment,
+            "ranks": len(self._hosts),
+        }
+        before = journal.attempts[-1]["environment"] if journal.attempts and step else {}
+        for name, value in environment.items():
+            if before.get(name, value) != value and not (name == "ranks" and claim.identity.exact):
+                logger.warning(
+                    "`%s` was %s and is now %s, so the bits may differ from an unbroken run's.",
+                    *(name, before[name], value),
+                )
+        command = self._secrets.scrub_command(_command())
+        weights = self._secrets.scrub(str(claim.weights)) if claim.weights else None
+        attempt = {
+            "command": command,
+            "cwd": os.getcwd(),
+            "host": socket.gethostname(),
+            "ranks": len(self._hosts),
+            "environment": environment,
+            "from_step": step,
+            "changes": claim.changes,
+            "submission": launch.submission()[0],
+            "git_commit": None,
+        }
+        known = {
+            name: digest for name in journal.entries["code"] if (digest := code.checksum(name))
+        }
+        # The journal comes first: it is what marks the folder as a run's.
+        journal.begin(
+            attempt, claim.identity, weights=weights, code=known | code.own_modules(known)
+        )
+        config = self._secrets.storable()
+        for name in _FOR_ONE_LAUNCH:
+            (config.get("onward") or {}).pop(name, None)
+        files.write_text(self.folder / "config.yaml", to_yaml(config))
+        commit = provenance.record_code(self.folder, len(journal.attempts), self._secrets)
+        journal.attempts[-1]["git_commit"] = commit
+        journal.update()
+        (self.folder / STOP_FILE).unlink(missing_ok=True)
+        (self.folder / "media").mkdir(exist_ok=True)
+        if claim.remote is not None:
+            self.mirror = Mirror(self.folder, claim.remote)
+
+    def note(self, **entries: Any) -> None:
+        """Update the journal, also with the modules that were imported since the start."""
+        if self.journal is not None:
+            known = self.journal.entries["code"]
+            self.journal.update(code=known | code.own_modules(known), **entries)
+
+    def is_asked_to_stop(self) -> bool:
+        return self.journal is not None and (self.folder / STOP_FILE).exists()
+
+    def report(self, error: BaseException, *, agreed: bool) -> tuple[str, str]:
+        """Tell the user and the other ranks how it ends, and give the status and the reason."""
+        if isinstance(error, Paused):
+            if not agreed:  # The others do not know yet.
+                self.watch.announce_failure(error.reason, PAUSED)
+            if world.is_main():
+                logger.warning(
+                    "Paused at step %d (%s). %s", self.saved_step, error.reason, self._way_on()
+                )
+            return "paused", error.reason
+        if isinstance(error, SystemExit) and not error.code:
+            return "paused", "the script exited"
+        reason = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
+        if self.board is None:  # Python shows it, unless the script catches it.
+            logger.error("The run failed.", exc_info=error, extra=NOT_ON_CONSOLE)
+            return "crashed", reason
+        first = launch.first_to_fail()
+        shown = self.watch.announce_failure(reason, 1) if first is None else first
+        where = f"Rank {world.rank()} on {socket.gethostname()} failed."
+        logger.error("%s", where, exc_info=error, extra=None if shown else OWN_FILE_ONLY)
+        if first:
+            self.watch.announce_failure(reason, 1)
+        if_uncaught(error, "")
+        return "crashed", reason if shown else self.watch.first_failure() or reason
+
+    def _way_on(self) -> str:
+        one_off = [
+            name
+            for name in ("fresh", "stop_at")
+            if getattr(self._settings, name) not in (None, False)
+        ]
+        without = f" without `{'` and `'.join(one_off)}`" if one_off else ""
+        command = self._secrets.scrub_command(_command())
+        if sum(map(len, continuation(command))) == sum(map(len, command)) and one_off:
+            return f"To continue, run the same command{without}."
+        return f"To continue: {shlex.join(continuation(command))}"
+
+    def end(self, status: str, reason: str | None, *, together: bool) -> None:
+        """With `together`, all ranks are here. Raises if a finished run's mirror is behind."""
+        self.watch.close()
+        failure = self._record_end(status, reason)
+        if self.lock is not None:
+            self.lock.release()
+        if together:  # A launcher ends all ranks when the first one leaves unfinished.
+            with contextlib.suppress(RuntimeError):
+                exchange.barrier()
+        if failure and status == "finished":
+            raise OnwardError(failure)
+
+    def _record_end(self, status: str, reason: str | None) -> str | None:
+        if self.journal is None or self.lock is None or self.lock.lost:
+            return None
+        with contextlib.suppress(*([] if status == "finished" else [OSError])):  # A full disk.
+            self.note()
+            self.journal.end(status, reason and self._secrets.scrub(reason), self.saved_step)
+        patience = _MIRROR_SECONDS if self.signals.arrived() or status == "crashed" else None
+        if self.mirror is None or not (cause := self.mirror.finish(patience)):
+            return None
+        failure = self._secrets.scrub(
+            f"The mirror is not up to date: {cause}. The run is whole in {self.folder}; "
+            "the same command tries the copy again."
+        )
+        logger.error("%s", failure, extra=NOT_ON_CONSOLE if status == "finished" else None)
+        return failure
+
+    def release(self) -> None:
+        self.watch.close()
+        self.signals.close()
+        if self.lock is not None:
+            self.lock.release()
+
+    def _leave_now(self, reason: str, status: int) -> None:
+        """From the watching thread, when the main one cannot be counted on."""
+        try:
+            logger.info("Leaving: %s", reason, extra=OWN_FILE_ONLY)
+            self.finish_writing(10)
+            self._record_end("paused" if status == PAUSED else "crashed", reason)
+            if self.lock is not None:
+                self.lock.release()
+            sys.stdout.flush()
+        finally:
+            os._exit(status)
+
+
+def _command() -> list[str]:
+    """As the user would type it."""
+    words = [word for word in sys.orig_argv[1:] if word != "-u"]
+    return (
+        ["onward", "run", "-n", str(world.world_size()), *words]
+        if world.is_distributed()
+        else ["python", *words]
+    )
+
+
+def continuation(command: list[str]) -> list[str]:
+    """A command without the flags that would keep it from going on."""
+    pairs = zip(["", *command], command, strict=False)
+    one_off = ("--fresh", "--stop-at", "--stop_at", "onward.fresh", "onward.stop_at")
+    return [
+        w
+        for before, w in pairs
+        if w.partition("=")[0] not in one_off and before not in one_off[1:3]
+    ]

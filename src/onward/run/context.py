@@ -1,0 +1,33 @@
+"""What the steps and the evaluations of a run share."""
+
+import dataclasses
+from typing import Any
+
+from onward.backends.protocol import Backend
+from onward.ground.settings import Settings
+from onward.parts.metrics.log import MetricLog
+from onward.parts.sync.replicas import Replicas
+from onward.ranks.seeding import Seeder
+from onward.ranks.watch import Watch
+
+
+@dataclasses.dataclass
+class Context:
+    settings: Settings
+    exact: bool
+    backend: Backend | None
+    device: Any
+    accelerator: Any  # The device, or None if batches stay on the host.
+    seed: Seeder
+    log: MetricLog
+    replicas: Replicas | None  # None without a framework.
+    watch: Watch
+
+    @property
+    def models(self) -> list[Any]:
+        return self.replicas.models if self.replicas else []
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether all ranks must run their models equally often."""
+        return bool(self.replicas and self.replicas.any_sharded)

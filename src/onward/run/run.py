@@ -1,0 +1,211 @@
+"""`Run`: what a script holds between `start` and the end."""
+
+import contextlib
+import logging
+import sys
+import weakref
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from onward import backends
+from onward.ground import at_exit
+from onward.ground.config.invocation import Invocation
+from onward.ground.errors import OnwardError
+from onward.parts.data.loader import Loader
+from onward.parts.metrics.log import MetricLog
+from onward.ranks import exchange, world
+from onward.ranks.seeding import Seeder
+from onward.run import phase
+from onward.run.attempt import Attempt
+from onward.run.context import Context
+from onward.run.evaluation import Evaluation
+from onward.run.keeper import Keeper
+from onward.run.loop import Loop
+from onward.run.step import Step
+
+logger = logging.getLogger("onward")
+
+Model = TypeVar("Model")
+
+
+class Run:
+    """A started run. All ranks must call its methods in the same order, except where one says not.
+
+    `resumed` says whether there was a checkpoint to go on from. `log(...)` takes values on any
+    rank, weighted by the micro-batch's samples unless given `weight`; it never waits.
+    """
+
+    open: ClassVar["Run | None"] = None
+
+    def __init__(
+        self,
+        config: Any,
+        context: Context,
+        attempt: Attempt,
+        keeper: Keeper,
+        loop: Loop,
+        invocation: Invocation,
+        undo: contextlib.ExitStack,
+    ) -> None:
+        self.config = config
+        self.dir: Path = attempt.folder
+        self.device = context.device
+        self.seed: int = context.seed.seed
+        self.resumed: bool = keeper.checkpoint is not None
+        self.log: MetricLog = context.log
+        self._context, self._attempt, self._keeper, self._loop = context, attempt, keeper, loop
+        self._invocation, self._undo = invocation, undo
+        self._steps: weakref.ref[Generator[Step, None, None]] | None = None
+        self._evaluated: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._tracks = 0
+        Run.open = self
+        at_exit.register(self._at_exit)
+
+    def _check_open(self) -> None:
+        if Run.open is not self:
+            raise OnwardError("This run is closed. Use it inside its `with` block.")
+        self._loop.settle()
+
+    def _check_outside_loop(self, what: str) -> None:
+        self._check_open()
+        if self._loop.current is not None:
+            raise OnwardError(
+                f"`run.{what}` was called inside the loop, where a resume would not come to it. "
+                "Call it before the loop, or between two loops."
+            )
+
+    def parallel(self, model: Model) -> Model:
+        """Move a model to the device, give all ranks rank 0's weights, and sync its gradients.
+
+        The same model is returned: nothing wraps it.
+        """
+        self._check_outside_loop("parallel")
+        backend, replicas = backends.owner_of_model(model, "run.parallel"), self._context.replicas
+        if backend is not self._context.backend or replicas is None:
+            raise OnwardError(
+                f"This is a {backend.name} model, and the run did not start with {backend.name}. "
+                "Import it before `start`. If the script imports both, set `framework`."
+            )
+        if not backend.training.is_sharded(model):
+            backend.training.place(model, self.device)
+        replicas.add(model)
+        return model
+
+    def track(self, **objects: Any) -> None:
+        """Save these from now on, and restore them at once if the run has a checkpoint.
+
+        They may be anything with a `state_dict`, tensors, generators, and dicts or lists of those
+        and of plain values. All are restored in place. Initialise and load weights before this.
+        """
+        self._check_outside_loop("track")
+        for name, thing in objects.items():
+            self._keeper.track(name, thing, self._loop.in_earlier_loop)
+        self._tracks += 1
+        self._context.seed = Seeder(self.seed)
+        self._context.seed(f"track/{self._tracks}")
+
+    def steps(
+        self, loader: Loader | None = None, *, steps: int | None = None, epochs: int | None = None
+    ) -> Iterator[Step]:
+        """Each step that is still to do. A step commits when the loop asks for the next one.
+
+        `steps` and `epochs` are totals for the run, so a second call goes on where the first ended.
+        `break`, on all ranks, ends this loop for good. Without a loader, each rank has one
+        micro-batch, which is None.
+        """
+        self._check_outside_loop("steps")
+        phase.check_call(loader, steps, epochs)
+        generator = self._loop.run(loader, steps, epochs)
+        self._steps = weakref.ref(generator)  # Weak, so that `break` closes it at once.
+        return generator
+
+    def evaluate(self, name: str, loader: Loader) -> Evaluation:
+        """Go through each sample once, in eval mode and without gradients, in a `with` block.
+
+        What it logs is stored as `name/key`. Training goes on as if it had not happened.
+        """
+        self._check_open()
+        if self._loop.current is not None and self._loop.current._place is not None:
+            raise OnwardError(
+                "`run.evaluate` was called inside the micro-batch loop. Call it after."
+            )
+        evaluation = Evaluation(
+            self._context, name, loader, self._keeper.models(), self._loop.evaluated
+        )
+        self._evaluated.add(loader)
+        return evaluation
+
+    def save(self) -> None:
+        """Take a checkpoint at the end of this step; if only some ranks call, within a few."""
+        self._loop.wishes.save = True
+
+    def stop(self, reason: str = "the script asked to") -> None:
+        """End training at the end of this step. If only some ranks call, within a few steps.
+
+        The run counts as finished: later loops take no step, and the code after them runs.
+        """
+        self._loop.wishes.stop = str(reason) or "the script asked to"
+
+    def close(self) -> None:
+        """End the attempt, as leaving `with` does. In `finally`, it sees any exception."""
+        self._close(sys.exception())
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._close(error)
+
+    def _at_exit(self) -> None:
+        self._close(at_exit.uncaught() or self._loop.paused or self._attempt.signals.raised)
+
+    def _give_way(self) -> None:
+        """Another run starts, as when a notebook's cell is run again."""
+        cut_short = self._loop.left or self._loop.current or self._keeper.checkpoint
+        self._close(self._loop.paused or (SystemExit() if cut_short else None))
+
+    def _close(self, error: BaseException | None) -> None:
+        if Run.open is not self:
+            return
+        loop, attempt = self._loop, self._attempt
+        if steps := self._steps and self._steps():
+            steps.close()
+        error = error or loop.paused or attempt.signals.raised
+        if (
+            isinstance(error, SystemExit)
+            and not error.code
+            and not (loop.left or self._keeper.checkpoint)
+        ):
+            error = None
+        try:
+            if error is None:
+                self._finish()
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            Run.open = None
+            at_exit.unregister(self._at_exit)
+            with self._undo:
+                attempt.signals.deferring = True
+                if error is None:
+                    outcome = (
+                        "evaluated" if self._context.settings.eval_only else "finished",
+                        loop.stopped,
+                    )
+                else:
+                    outcome = attempt.report(error, agreed=error is loop.paused)
+                loop.close(failed=outcome[0] == "crashed")
+                for loader in self._evaluated:
+                    loader.close()
+                attempt.end(*outcome, together=error is None or error is loop.paused)
+
+    def _finish(self) -> None:
+        self._loop.finish()
+        unread = exchange.gather(self._invocation.unread())
+        if world.is_main():
+            if all(unread) and not self._context.settings.eval_only:
+                logger.warning("%s", unread[0])
+            if not self._context.settings.eval_only:
+                logger.info("Finished at step %d. The run is in %s.", self._loop.step, self.dir)

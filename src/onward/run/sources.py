@@ -1,0 +1,79 @@
+"""Checkpoints and weights by path or by URL."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from onward.ground.errors import CheckpointError, DamageError, listed
+from onward.ground.folder import manifest as manifests
+from onward.ground.folder.manifest import Manifest
+from onward.ground.folder.remote import RemoteRun
+from onward.ground.storage import Location, is_url
+from onward.parts.checkpoints.store import Checkpoint
+from onward.parts.checkpoints.weights import Weights
+
+Which = int | str | None
+
+
+def chosen_step(
+    where: object, steps: list[int], read: Callable[[int], Manifest], which: Which
+) -> int:
+    """`which` is a step, "best", "last", or None for the best if there is one and else the last."""
+    if not steps:
+        raise CheckpointError(f"{where} has no checkpoint.")
+    if which in (None, "best"):
+        best = read(steps[-1])["best"]
+        if best is None and which == "best":
+            raise CheckpointError(
+                f"{where} has no best checkpoint, since no value was logged for a rule such as "
+                'best="max test/accuracy". Ask for step="last".'
+            )
+        which = best["step"] if best else "last"
+    if which != "last" and which not in steps:
+        raise CheckpointError(
+            f"{where} has no checkpoint of step {which!r}. It has {listed(steps)}."
+        )
+    return steps[-1] if which == "last" else int(which or 0)
+
+
+@contextlib.contextmanager
+def checkpoint_at(place: Path | str, which: Which = None) -> Iterator[Checkpoint]:
+    """`place` is a run or one of its checkpoints. One at a URL is downloaded for the block."""
+    if not is_url(place):
+        folder = Path(place)
+        if not (folder / manifests.NAME).exists():
+            steps = manifests.steps_in(parent := folder / "checkpoints")
+            step = chosen_step(
+                place, steps, lambda n: manifests.read(parent / manifests.folder_name(n)), which
+            )
+            folder = parent / manifests.folder_name(step)
+        yield Checkpoint.open(folder)
+        return
+    run, _, name = str(place).rstrip("/").rpartition("/checkpoints/")
+    named = manifests.step_of(name)
+    there = RemoteRun(Location(place if named is None else run))
+    whole = {step: manifest for step in there.steps() if (manifest := there.manifest(step))}
+    step = chosen_step(
+        "The run at that URL", list(whole), whole.__getitem__, which if named is None else named
+    )
+    with tempfile.TemporaryDirectory(prefix="onward-", ignore_cleanup_errors=True) as scratch:
+        try:
+            there.fetch_checkpoint(step, Path(scratch))
+        except FileNotFoundError as error:
+            raise DamageError(f"A file of step {step} is missing at that URL.") from error
+        yield Checkpoint.open(Path(scratch, "checkpoints", manifests.folder_name(step)))
+
+
+def weights_at(place: Path | str) -> Weights:
+    """A run, a checkpoint or a file. What was read stays mapped, even if the file goes."""
+    if is_url(place) and not (there := Location(place)).files():
+        if there.size() is None:
+            raise CheckpointError("There are no weights at the URL given for `weights`.")
+        with tempfile.TemporaryDirectory(prefix="onward-", ignore_cleanup_errors=True) as scratch:
+            there.download(file := Path(scratch, str(place).partition("?")[0].rpartition("/")[2]))
+            return Weights.of_file(file)
+    if not is_url(place) and not Path(place).is_dir():
+        return Weights.of_file(Path(place))
+    with checkpoint_at(place) as checkpoint:
+        return Weights.of_checkpoint(checkpoint)

@@ -1,0 +1,100 @@
+"""`open_run`: reading a run, live or finished, here or in a mirror."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from onward.ground.config.frozen import Config
+from onward.ground.config.load import stored_config
+from onward.ground.config.references import resolve
+from onward.ground.errors import CheckpointError, DamageError, OnwardError, listed, nearest
+from onward.ground.folder import lock, manifest, remote
+from onward.ground.folder.journal import Journal
+from onward.ground.folder.metrics import Row, decode_rows
+from onward.ground.storage import GrowingFile, Location, is_url
+
+
+class StoredRun:
+    """A run's folder, read-only. `metrics`, `status` and `checkpoints` are read anew each time."""
+
+    def __init__(self, place: str | os.PathLike[str]) -> None:
+        self.dir: Path | str = str(place).rstrip("/") if is_url(place) else Path(place).expanduser()
+        self._remote = remote.RemoteRun(Location(self.dir)) if isinstance(self.dir, str) else None
+        self.journal()
+
+    def journal(self) -> dict[str, Any]:
+        """The content of `run.json`."""
+        folder = Path(self.dir)
+        entries = (
+            self._remote.journal()
+            if self._remote
+            else getattr(Journal.read(folder), "entries", None)
+        )
+        if entries is None:
+            others = (
+                () if self._remote else (path.parent for path in folder.parent.glob("*/run.json"))
+            )
+            raise OnwardError(f"There is no run in {self.dir}.{nearest(folder, others)}")
+        return dict(entries)
+
+    @functools.cached_property
+    def config(self) -> Config:
+        """As it ran. A secret is `???`, or its reference if that variable is not set here."""
+        return Config(resolve(stored_config(self.dir), strict=False))
+
+    @property
+    def status(self) -> str:
+        """`running`, `paused`, `crashed`, `finished` or `evaluated`."""
+        status = str(self.journal()["status"])
+        dead = status == "running" and not self._remote and not lock.is_held(Path(self.dir))
+        return "crashed" if dead else status
+
+    @property
+    def metrics(self) -> list[Row]:
+        """The rows of `metrics.jsonl`, such as `{"step": 120, "loss": 0.31}`."""
+        if self._remote is not None:
+            return decode_rows(
+                GrowingFile(self._remote.place / remote.METRICS).read(), remote.METRICS
+            )
+        path = Path(self.dir, remote.METRICS)
+        return decode_rows(path.read_bytes(), path) if path.exists() else []
+
+    @property
+    def checkpoints(self) -> list[int]:
+        """Their steps, from the oldest."""
+        if self._remote is not None:
+            return [step for step in self._remote.steps() if self._remote.manifest(step)]
+        return manifest.steps_in(Path(self.dir, "checkpoints"))
+
+    def load(self, *, step: int | str | None = None, **objects: Any) -> int:
+        """Restore objects in place, by the names they were tracked under, and give their step.
+
+        `step` is a number, `"best"` or `"last"`; by default the best if there is one, else the
+        last.
+        """
+        from onward.parts.checkpoints.objects import Tracked
+        from onward.run.sources import checkpoint_at
+
+        while True:
+            before = self.checkpoints
+            try:
+                with checkpoint_at(self.dir, step) as checkpoint:
+                    if absent := [name for name in objects if name not in checkpoint.kinds]:
+                        raise CheckpointError(
+                            f"Step {checkpoint.step} has no {listed(absent)}. "
+                            f"It has {listed(checkpoint.kinds)}."
+                        )
+                    records = {name: checkpoint.records(name) for name in objects}
+                break
+            except (DamageError, FileNotFoundError):
+                if self.checkpoints == before:  # Else a live run rotated it away meanwhile.
+                    raise
+        for name, thing in objects.items():
+            Tracked(name, thing).restore(records[name])
+        return checkpoint.step
+
+
+def open_run(dir: str | os.PathLike[str]) -> StoredRun:
+    """Read a run's folder or its mirror's URL. It is safe beside a live run."""
+    return StoredRun(dir)
