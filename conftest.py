@@ -66,3 +66,26 @@ def write(tmp_path):
         return path.relative_to(tmp_path)
 
     return write
+
+
+@pytest.fixture(scope="session")
+def s3_port():
+    import s3
+
+    with s3.server() as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port, monkeypatch):
+    """An empty bucket, for this process and those that it starts."""
+    import s3fs
+
+    import s3
+
+    bucket = s3.Bucket(s3_port)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.endpoint)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    s3fs.S3FileSystem.clear_instance_cache()
+    yield bucket
+    bucket.close()

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 SUPPORT = Path(__file__).parent
-PATIENCE = 120
+PATIENCE = int(os.environ.get("TEST_PATIENCE", 120))
 _ports = itertools.count(21000)
 
 
@@ -146,7 +146,7 @@ class Job:
 
 
 _PRELUDE = """\
-import logging, os, pickle, random, signal, sys, time
+import logging, os, pickle, random, signal, sys, threading, time, warnings
 from pathlib import Path
 import numpy as np
 import onward
@@ -164,7 +164,7 @@ if __name__ == "__main__":
 
 
 def launch(function, ranks=1, framework="torch", *, cwd=None, env=None, argv=(), **arguments):
-    """Run a function as a script. It sees the names in `_PRELUDE`, and nothing of its own module."""
+    """Run a function as a script. It sees the names in `_PRELUDE`, not those of its module."""
     source = textwrap.dedent(inspect.getsource(function))
     imports = f"import {framework}" if framework != "none" else ""
     script = Path(f"{function.__name__}.py").absolute()

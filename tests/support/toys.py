@@ -71,7 +71,7 @@ class Kit:
         (self.lib.manual_seed if self.is_torch else self.lib.seed)(seed)
 
     def draw(self):
-        return float(self.lib.rand([1]))
+        return self.lib.rand([1]).item()
 
     def net(self, norm=True, dropout=0.3):
         nn = self.nn
@@ -151,7 +151,7 @@ def train(
     at_step=None,
     **settings,
 ):
-    """Four steps to an epoch, the last topped up. Gives the bits, the weights and the logged rows."""
+    """Four steps to an epoch, the last topped up. Gives the bits and rows, and the weights."""
     if other_names:
         kit.net()  # Paddle numbers its layers as they are made.
     with onward.start({"epochs": epochs}, **{"dir": "run", **settings}) as run:

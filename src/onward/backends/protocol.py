@@ -80,8 +80,8 @@ class Tensors(Protocol):
 class Reducer(Protocol):
     """Averages one model's gradients over the ranks while `backward` runs."""
 
-    def arm(self, loss: Tensor) -> Tensor:
-        """Make the next backward pass from the result exchange all that has accumulated."""
+    def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
+        """Make the backward pass from the result exchange gradients, any `accumulated` ones too."""
 
 
 class Training(Protocol):

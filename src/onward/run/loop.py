@@ -348,6 +348,7 @@ class Loop:
                     entry for entry in self.left.entries if entry[0] <= self.left.step.index
                 ]
                 self._reporter.write([finished], in_loop=True)
+        self._reporter.samples_of = lambda step: None  # Lets go of the loader and its workers.
         self.saver.abandon()
         self._meetings.close()
 

@@ -162,7 +162,7 @@ class Step:
             share = 0.0
         elif over is None:
             share = replicas.scale * feed.phase.micro_batches[feed.own[place]] / feed.batch_size
-        elif (count := float(over)) >= 0:
+        elif (count := float(values.hold(over, "over"))) >= 0:
             share = replicas.scale / count if count else 0.0
         else:
             raise OnwardError(f"`over` is {count}. It is a count over the whole batch, 0 or more.")
@@ -208,10 +208,10 @@ class Step:
 
     def _refuse_bare_backward(self) -> None:
         context = self._feed.context
+        training = context.backend and context.backend.training
         weights = (p for model in context.models for p in weights_of(model))
-        if context.backend and any(
-            context.backend.training.gradient(p) is not None for p in weights
-        ):
+        gradients = [training.gradient(p) for p in weights] if training else []
+        if any(gradient is not None and bool(gradient.abs().sum() > 0) for gradient in gradients):
             raise OnwardError(
                 "There are gradients, but `step.backward` was never called, so they are not those "
                 "of the whole batch. Write `step.backward(loss)` in place of `loss.backward()`."

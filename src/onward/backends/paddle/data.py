@@ -79,4 +79,11 @@ def workers(
     )
     batches = iter(loader)
     np.random.set_state(before)
-    return map(_unpack, batches), batches._try_shutdown_all
+
+    def close() -> None:
+        batches._try_shutdown_all(timeout=0.2)
+        for worker in batches._workers:  # One that is in the middle of a batch.
+            worker.terminate()
+            worker.join()
+
+    return map(_unpack, batches), close

@@ -1,7 +1,10 @@
 """The `Group` protocol for Paddle."""
 
+import contextlib
 import os
+import socket
 import threading
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +21,8 @@ def position() -> tuple[int, int] | None:
 
 def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
     """Paddle's ranks cannot meet in a file. Other launchers than its own set none of its names."""
-    if "PADDLE_TRAINER_ID" not in os.environ:
+    ours = "PADDLE_TRAINER_ID" not in os.environ
+    if ours:
         master = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         os.environ.update(
             PADDLE_TRAINER_ID=str(rank),
@@ -32,7 +36,18 @@ def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
         os.environ.setdefault("FLAGS_selected_gpus", number)
     else:
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+    if rank and ours:
+        _wait_for_store(os.environ["PADDLE_MASTER"])
     dist.init_parallel_env()
+
+
+def _wait_for_store(address: str) -> None:
+    """If its first try is too early, Paddle sleeps for three seconds."""
+    host, _, port = address.rpartition(":")
+    for _ in range(200):
+        with contextlib.suppress(OSError), socket.create_connection((host, int(port)), timeout=1):
+            return
+        time.sleep(0.02)
 
 
 def leave() -> None:

@@ -194,7 +194,11 @@ class _Reducer:
         self._parallel = paddle.DataParallel(_Holder(_bare(model)), find_unused_parameters=True)
         self._all.append(self._parallel)
 
-    def arm(self, loss: Tensor) -> Tensor:
+    def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
+        # Paddle takes a parameter for unused unless this very pass reaches it.
+        for parameter in self._parallel.parameters() if accumulated else ():
+            if is_trainable(parameter) and gradient(parameter) is not None:
+                loss = loss + parameter.sum().astype(loss.dtype) * 0
         return self._parallel(loss)
 
 

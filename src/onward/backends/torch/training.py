@@ -206,7 +206,7 @@ class _Reducer:
             _Holder(_bare(model)), find_unused_parameters=True, init_sync=False, **options
         )
 
-    def arm(self, loss: Tensor) -> Tensor:
+    def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
         with torch.enable_grad():
             armed: Tensor = self._ddp(loss)
         return armed

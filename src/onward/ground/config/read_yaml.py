@@ -36,6 +36,8 @@ def read_yaml(text: str, source: str) -> Any:
         return _Reader(text, source).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 0
+        if _is_too_deep(error):
+            raise too_deep(Origin(source, line)) from None
         context = f" ({error.context})" if error.context else ""
         raise ConfigError(
             f"{Origin(source, line)}: not valid YAML: {error.problem}{context}. Check the "
@@ -45,6 +47,11 @@ def read_yaml(text: str, source: str) -> Any:
         raise ConfigError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
+def _is_too_deep(error: yaml.YAMLError) -> bool:
+    """The parser reads ahead, and newer ones meet a limit of their own before ours."""
+    return "nesting depth" in str(error)
+
+
 def bare_value(text: str, source: str) -> Any:
     """Read an unquoted value: a scalar, or a Python tuple, which becomes a list."""
     if text[:1] != "(" or text[-1] != ")" or not ("," in text or text == "()"):
@@ -52,7 +59,9 @@ def bare_value(text: str, source: str) -> Any:
     brackets = _QUOTED_OR_PARENTHESIS.sub(lambda m: m[1] or "[]"[m[0] == ")"], text)
     try:
         items = _Reader(brackets, source).document()
-    except yaml.YAMLError:
+    except yaml.YAMLError as error:
+        if _is_too_deep(error):
+            raise too_deep(Origin(source)) from None
         return text
     return items if isinstance(items, list) else text
 

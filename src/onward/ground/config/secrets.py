@@ -107,7 +107,7 @@ class Secrets:
         if not isinstance(value, str):
             return value
         for name in re.findall(r"\$\{(?:oc\.env:)?([\w.]+)", origin.text or ""):
-            for secret in self._own:  # A short one, brought here by a reference.
+            for secret in sorted(self._own, key=len, reverse=True):  # Short ones too.
                 if secret in value and _under_secret_key(tuple(name.split(".")), secret):
                     value = value.replace(secret, MISSING)
         return self.scrub(value)

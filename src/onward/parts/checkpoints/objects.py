@@ -18,6 +18,7 @@ from onward.parts.checkpoints.tree import Inner, flatten
 
 logger = logging.getLogger("onward")
 
+_WITH_GRADIENT = "onward.with_gradient"
 _LEAVES = (type(None), int, float, str, bool)
 
 
@@ -69,6 +70,21 @@ def weights_of(holder: Any) -> list[Any]:
     return list(training.parameters(holder).values() if is_model else training.optimized(holder))
 
 
+def _with_gradient(optimizer: Any) -> list[int]:
+    """An optimizer moves a parameter whose gradient was zeroed, and skips one with none."""
+    training: Any = getattr(backends.owner_of(optimizer), "training", None)
+    gradients = enumerate(map(training.gradient, training.optimized(optimizer)))
+    return [n for n, g in gradients if g is not None and getattr(g, "is_sparse", False) is not True]
+
+
+def _give_zero_gradients(optimizer: Any, numbers: list[int]) -> None:
+    backend: Any = backends.owner_of(optimizer)
+    ops, wanted = backend.tensors, set(numbers)
+    for number, parameter in enumerate(backend.training.optimized(optimizer)):
+        zeros = ops.cast(parameter, ops.dtype(parameter)).zero_() if number in wanted else None
+        backend.training.set_gradient(parameter, zeros)
+
+
 class Tracked:
     """An object whose state is saved, with the hyperparameters that the script gave it."""
 
@@ -106,6 +122,8 @@ class Tracked:
             state = access.get()
             if access.kind in ("optimizer", "scheduler"):
                 state = {**state, hyperparameters.KEY: self._declared_for(thing, access)}
+            if access.kind == "optimizer":
+                state[_WITH_GRADIENT] = _with_gradient(thing)
             return Inner(state)
         if isinstance(thing, dict):
             states = copy.copy(thing)
@@ -179,6 +197,8 @@ class Tracked:
         if access.kind == "model" and (problems := mismatches(access.get(), state)):
             raise CheckpointError(f"`{name}` does not fit the checkpoint: {'; '.join(problems)}.")
         try:
+            if access.kind == "optimizer":
+                _give_zero_gradients(thing, state.pop(_WITH_GRADIENT))
             if access.kind in ("optimizer", "scheduler"):
                 for change in hyperparameters.carry_over(state, self._declared_for(thing, access)):
                     logger.info("`%s`: %s", name, change)

@@ -40,7 +40,7 @@ class Columns:
     def _text(self, name: str, value: Any) -> str:
         text = _formatted(value, self._specs[name]) if self._specs.get(name) else None
         if text is None or (value and not text.strip("0.+-% ")):
-            return f"{value:.5g}" if type(value) is float else str(value)
+            return f"{value:.5g}" if type(value) is float else _printable(str(value))
         return text
 
 
@@ -49,3 +49,8 @@ def _formatted(value: Any, spec: str) -> str | None:
         return format(round(value) if spec.endswith("d") else value, spec)
     except (ValueError, TypeError, OverflowError):
         return None
+
+
+def _printable(text: str) -> str:
+    """Logged text stays on its line, and cannot drive the terminal."""
+    return text if text.isprintable() else repr(text)

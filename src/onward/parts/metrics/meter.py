@@ -44,11 +44,11 @@ class Meter:
 
     @property
     def sum(self) -> float:
-        return float(self._sum)
+        return float(self._sum if type(self._sum) in values.PLAIN else self._sum.item())
 
     @property
     def count(self) -> float:
-        count = float(self._count)
+        count = float(self._count if type(self._count) in values.PLAIN else self._count.item())
         return int(count) if count.is_integer() else count
 
     @property

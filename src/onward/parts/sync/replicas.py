@@ -26,7 +26,7 @@ class Replicas:
         self._backend, self._training = backend, backend.training
         self._ranks = world.world_size()
         self._replicas: list[_Replica] = []
-        self._exchanged = False
+        self._exchanged = self._accumulated = False
         # What a rank's loss is multiplied by, besides its share of the batch: DDP takes the mean.
         self.scale = self._ranks
 
@@ -91,8 +91,8 @@ class Replicas:
             if last:
                 for replica in self._reached_anywhere(active):
                     assert replica.reducer is not None
-                    loss = replica.reducer.arm(loss)
-                self._exchanged = True
+                    loss = replica.reducer.arm(loss, self._accumulated)
+            self._exchanged, self._accumulated = last, not last
         if self._training.is_trainable(loss):
             loss.backward()
 

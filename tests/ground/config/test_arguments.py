@@ -1,0 +1,210 @@
+"""The command line: overrides, flags and dataclasses."""
+
+import dataclasses
+import enum
+from pathlib import Path
+from typing import Literal
+
+import pytest
+
+import onward
+from onward import ConfigError, parse_args
+
+from processes import command, launch
+
+DEFAULT = {
+    "optim": {"lr": 0.1, "weight_decay": 0},
+    "epochs": 3,
+    "amp": False,
+    "tag": "a",
+    "t": [{"p": 1}, {"p": 2}],
+    "a.b": {1: "x"},
+}
+
+
+@pytest.mark.parametrize(
+    ("argv", "change"),
+    [
+        (["optim.lr=1"], {"optim": {"lr": 1.0}}),
+        (["--optim.lr", "-1e-3"], {"optim": {"lr": -0.001}}),
+        (["--optim.weight-decay=0.5"], {"optim": {"weight_decay": 0.5}}),
+        (["--lr", "2", "--epochs", "1e3"], {"optim": {"lr": 2.0}, "epochs": 1000}),
+        (["--amp", "--tag", "010"], {"amp": True, "tag": "010"}),
+        (["amp=1", "tag=a: b # c=d"], {"amp": True, "tag": "a: b # c=d"}),
+        (["tag=null", "optim.lr=inf"], {"tag": None, "optim": {"lr": float("inf")}}),
+        (["tag="], {"tag": ""}),
+        (["t.1.p=5"], {"t": [{"p": 1}, {"p": 5}]}),
+        (["~t.0", "+t.1={p: 3}", "t[0].p=4"], {"t": [{"p": 4}, {"p": 3}]}),
+        (["+new.deep=[1, a]"], {"new": {"deep": [1, "a"]}}),
+        (["a.b.1=y"], {"a.b": {1: "y"}}),
+        (["optim.lr=${epochs}", "epochs=7"], {"optim": {"lr": 7}, "epochs": 7}),
+        (["optim=@sgd.yaml", "optim.m=1"], {"optim": {"_delete_": True, "m": 1.0}}),
+        (["sgd.yaml", "--fresh", "m=2"], {"m": 2.0}),
+    ],
+)
+def test_overrides(write, argv, change):
+    write("sgd.yaml", "m: 0.9")
+    config = parse_args(DEFAULT, argv, aliases={"--lr": "optim.lr"})
+    assert repr(config.to_dict()) == repr(onward.merge(DEFAULT, change))
+
+
+@pytest.mark.parametrize(
+    ("argv", "expected"),
+    [
+        (["optim.lrr=0.1"], "Did you mean `optim.lr`"),
+        (["lr=0.1"], "Did you mean `optim.lr`"),
+        (["--optim.lrr", "1"], "Did you mean `optim.lr`"),
+        (["optim.lr=abc"], "It takes a number"),
+        (["optim.lr="], "It takes a number"),
+        (["amp=maybe"], "It takes true or false"),
+        (["optim=3"], "It takes a mapping"),
+        (["t=1,2"], "It takes a list"),
+        (["t.2.p=1"], "is a list of 2"),
+        (["~nothing"], "is not in the config"),
+        (["--frsh"], "Did you mean `--fresh`"),
+        (["--epochs"], "needs a value"),
+        (["--seed"], "needs a value"),
+        (["--seed", "x"], "a whole number"),
+        (["--dir", "s3://bucket/a"], "use `mirror`"),
+        (["onward.kep=1"], "Did you mean `keep`"),
+        (["epochs", "=", "3"], "no spaces around"),
+        (["--resume", "runs/typo"], "There is no run in runs/typo"),
+    ],
+)
+def test_mistakes_are_refused(argv, expected):
+    with pytest.raises(ConfigError, match=expected):
+        parse_args(DEFAULT, argv)
+
+
+def test_named_files_replace_the_default_file(write):
+    write("default.yaml", "a: 1\nb: 1")
+    write("one.yaml", "b: 2\nc: 2")
+    write("two.json", '{"c": 3}')
+    assert parse_args("default.yaml", ["one.yaml", "two.json"]) == {"b": 2, "c": 3}
+
+
+def test_a_flag_that_is_also_a_key_is_refused_except_seed():
+    with pytest.raises(ConfigError, match="--weights is ambiguous.*onward.weights=VALUE"):
+        parse_args({"weights": "out/final"}, ["--weights", "a.pt"])
+    with onward.start(parse_args({"seed": 1}, ["--seed", "5"])) as run:
+        assert run.seed == run.config.seed == 5
+
+
+def test_each_source_of_settings_overrides_the_one_before(monkeypatch):
+    def seed(section, argv):
+        with onward.start(parse_args({"onward": section}, argv), seed=1) as run:
+            return run.seed
+
+    assert [seed({}, []), seed({"seed": 2}, []), seed({"seed": 2}, ["--seed=3"])] == [1, 2, 3]
+    monkeypatch.setenv("ONWARD_SEED", "4")
+    assert seed({"seed": 2}, ["--seed=3"]) == 4
+
+
+def test_help_lists_flags_aliases_and_values(capsys):
+    with pytest.raises(SystemExit) as exit:
+        parse_args(
+            {**DEFAULT, "must": "???", "api_key": "hunter22"}, ["-h"], aliases={"-l": "optim.lr"}
+        )
+    text = capsys.readouterr().out
+    assert exit.value.code == 0
+    assert all(
+        part in text for part in ("--eval-only", "-l VALUE", "optim.lr=0.1", "t.1.p=2", "must=")
+    )
+    assert "hunter22" not in text
+
+
+class Norm(enum.Enum):
+    LAYER = "layer"
+    BATCH = "batch"
+
+
+@dataclasses.dataclass
+class Model:
+    depth: int
+    norm: Norm = Norm.LAYER
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    model: Model
+    betas: tuple[float, float] = (0.9, 0.999)
+    amp: bool | None = None
+    tag: str | None = None
+    mode: Literal["on", "off"] = "on"
+    root: Path = Path("data")
+    heads: list[Model] = dataclasses.field(default_factory=list)
+
+
+def test_a_dataclass_gives_defaults_types_and_an_instance(write):
+    write("a.yaml", "amp: no\nmode: off\nheads: [{depth: 1}]\nonward: {dir: here}")
+    config = parse_args(
+        Experiment, ["a.yaml", "model.depth=1e1", "model.norm=batch", "tag=007", "--seed=2"]
+    )
+    model = Model(10, Norm.BATCH)
+    assert config == Experiment(model, amp=False, tag="007", mode="off", heads=[Model(1)])
+    with onward.start(config) as run:
+        assert (run.config, run.seed, run.dir.name) == (config, 2, "here")
+    assert parse_args(Experiment, ["--resume", "here"]) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", "`model.depth` is `\\?\\?\\?`"),
+        ("model:\n  depth: 1.5", "a.yaml:2: `model.depth`: Expected `int`"),
+        (
+            "model: {depth: 1}\nheads:\n- dept: 1",
+            "a.yaml:3: `heads.0.dept` is not a field.*`depth`",
+        ),
+        ("model: {depth: 1}\nbetas: [1]", "a.yaml:2: `betas`"),
+    ],
+)
+def test_a_dataclass_validates(write, text, expected):
+    with pytest.raises(ConfigError, match=expected):
+        parse_args(Experiment, [str(write("a.yaml", text))])
+
+
+def test_an_override_that_is_never_read_is_reported(capsys):
+    config = parse_args(DEFAULT, ["optim.lr=1", "optim.weight_decay=1", "t.0.p=3", "epochs=1"])
+    with onward.start(config) as run:
+        assert (run.config.optim.lr, config.t[0].to_dict()) == (1, {"p": 3})
+    assert (
+        "set `epochs`, `optim.weight_decay`, which the script never read" in capsys.readouterr().err
+    )
+
+
+def only_parsing():
+    return onward.parse_args({"a": 1, "b": 1}).a
+
+
+def test_a_script_without_a_run_reports_too_and_shows_no_traceback():
+    assert "set `b`, which" in launch(only_parsing, 1, "none", argv=["a=2", "b=2"]).succeed().output
+    job = launch(only_parsing, 1, "none", argv=["c=2"]).wait()
+    assert (job.statuses, job.output[:32]) == ([1], "error: `c` is not in the config.")
+
+
+def copying():
+    with onward.start(onward.parse_args({"a": 1}).to_dict()) as run:
+        return run.seed
+
+
+def test_flags_hold_for_a_copy_of_the_config():
+    assert launch(copying, 1, "none", argv=["--seed", "9"]).results() == [9]
+
+
+def test_the_command_prints_the_resolved_config_and_its_origins(write):
+    write("a.yaml", "lr: 1e-4\nroot: /a\npassword: hunter22")
+    write("b.yaml", "_base_: a.yaml\nd:\n  train: ${root}/t")
+    assert (
+        command("config", "b.yaml", "root=/c").stdout
+        == "lr: 0.0001\nroot: /c\npassword: ???\nd:\n  train: /c/t\n"
+    )
+    lines = command("config", "b.yaml", "root=/c", "--origins").stdout.splitlines()
+    assert [line.partition("# ")[2] for line in lines] == [
+        "a.yaml:1",
+        "the command line",
+        "a.yaml:3",
+        "b.yaml:3",
+    ]
+    failed = command("config", "b.yaml", "rot=1")
+    assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)

@@ -1,0 +1,98 @@
+"""No secret reaches the run folder or its identity."""
+
+import logging
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import onward
+from onward.ground.config.secrets import is_secret
+
+from processes import launch
+
+CONFIG = """\
+pad_token: <pad>
+wandb: {api_key: '${oc.env:MY_VALUE}', header: 'Bearer ${wandb.api_key}'}
+innocent: ${oc.env:HF_TOKEN}
+db: {password: SECRET-file, url: 'postgres://me:SECRET-url@host/db'}
+fallback: {secret: '${oc.env:UNSET,SECRET-default}'}
+hf_token: ???
+"""
+
+
+def leaking():
+    config = onward.parse_args("config.yaml")
+    with onward.start(config) as run:
+        print(config)
+        logging.info("%s", config.to_dict())
+        raise ValueError(f"{config.db.url} {run.dir.name}")
+
+
+def test_secrets_from_files_the_environment_and_the_command_line_stay_out(write):
+    write("config.yaml", CONFIG.replace("SECRET-file", "SECRET-committed"))
+    for words in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=a", "-c", "user.email=a@a", "commit", "-m", "a"],
+    ):
+        subprocess.run(["git", *words], check=True, capture_output=True)
+    write("config.yaml", CONFIG)
+    for n, argv in enumerate(
+        [["hf_token=SECRET-typed"], ["--hf-token", "SECRET", "db.password=SECRET-2"]]
+    ):
+        env = {"MY_VALUE": f"SECRET-variable{n}", "HF_TOKEN": f"SECRET-hub{n}"}
+        assert "ValueError" in launch(leaking, 1, "none", argv=argv, env=env).wait().output
+    [folder] = Path("runs").iterdir()
+    texts = {path.name: path.read_text() for path in folder.rglob("*") if path.is_file()}
+    assert [name for name, text in texts.items() if "SECRET" in text] == []
+    assert "password" in texts["attempt-1.diff"]
+    assert "<pad>" in texts["log.txt"]
+    assert onward.open_run(folder).config == {
+        "pad_token": "<pad>",
+        "wandb": {"api_key": "${oc.env:MY_VALUE}", "header": "Bearer ${wandb.api_key}"},
+        "innocent": "${oc.env:HF_TOKEN}",
+        "db": {"password": "???", "url": "???"},
+        "fallback": {"secret": "???"},
+        "hf_token": "???",
+    }
+
+
+def test_the_rest_of_a_url_is_part_of_the_identity():
+    urls = ["https://a:one@host/x", "https://a:two@host/x", "https://a:one@host/y"]
+    folders = []
+    for url in urls:
+        with onward.start({"data": url}) as run:
+            folders.append(run.dir)
+    assert folders[0] == folders[1] != folders[2]
+
+
+def test_a_resume_takes_secrets_from_the_scripts_own_file(write):
+    write("config.yaml", "a: 1\nlogin: {password: hunter22}")
+    with onward.start(onward.parse_args("config.yaml", ["a=2"]), dir="run"):
+        pass
+    assert onward.parse_args("config.yaml", ["--resume", "run"]) == {
+        "a": 2,
+        "login": {"password": "hunter22"},
+    }
+
+
+@pytest.mark.parametrize(
+    "key", ["apiKey", "API-KEY", "db_password", "aws_secret_access_key", "hf_token", "token"]
+)
+def test_secret_names(key):
+    assert is_secret(key, "abcdefgh")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("pad_token", "<|endoftext|>"),
+        ("cls_token", True),
+        ("max_tokens", 30),
+        ("key", "image"),
+        ("api_key_file", "a.txt"),
+    ],
+)
+def test_ordinary_names(key, value):
+    assert not is_secret(key, value)

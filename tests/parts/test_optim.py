@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+
+import onward
+
+
+def make(kit):
+    class Net(kit.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.tied, self.frozen, self.embed = (kit.nn.Linear(2, 2) for _ in range(4))
+            self.head = kit.nn.Linear(2, 1)
+            self.tied.weight = self.first.weight
+            self.home_made, self.position = (
+                kit.parameter(np.ones((1, 2, 1, 1))),
+                kit.parameter(np.ones((2, 2))),
+            )
+            kit.freeze(self.frozen.weight)
+
+    net = Net()
+    for parameter in net.parameters():
+        kit.fill(parameter, 1.0)
+    return net
+
+
+def step_on_zero_gradients(kit, net, optimizer):
+    (sum(parameter.sum() for parameter in net.parameters()) * 0).backward()
+    kit.update(optimizer)
+    return {
+        name: round(float(value.mean()), 5)
+        for name, value in kit.weights(net).items()
+        if value.mean() != 1
+    }
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "SGD"])
+def test_just_the_right_weights_decay_and_each_once(kit, kind):
+    net = make(kit)
+    optimizer = kit.optimizer(kind, onward.decay_groups(net, 0.5, skip=["position", "emb*"]), 0.1)
+    changed = step_on_zero_gradients(kit, net, optimizer)
+    assert changed == {"first.weight": 0.95, "tied.weight": 0.95, "head.weight": 0.95}
+
+
+def test_a_tied_weight_is_skipped_by_either_name_and_a_stray_name_is_refused(kit):
+    net = make(kit)
+    decayed, spared = onward.decay_groups(net, 0.5, skip="tied.weight", skip_1d=False)
+    assert [id(parameter) for parameter in spared["params"]] == [id(net.first.weight)]
+    assert len(decayed["params"]) == 9
+    with pytest.raises(onward.OnwardError, match="Did you mean `position`"):
+        onward.decay_groups(net, 0.5, skip=["positoin"])
+
+
+def test_set_lr_keeps_ratios_through_zero_and_a_resume(kit):
+    def train(**settings):
+        with onward.start(dir="run", **settings) as run:
+            net = kit.nn.Linear(1, 1)
+            slow = {"lr": 0.05} if kit.is_torch else {"learning_rate": 0.1}
+            optimizer = kit.optimizer(
+                "SGD", [{"params": [net.weight], **slow}, {"params": [net.bias]}], 0.5
+            )
+            kit.fill(net.weight, 0), kit.fill(net.bias, 0)
+            run.track(net=net, optimizer=optimizer)
+            for step in run.steps(steps=2):
+                (net.weight.sum() + net.bias.sum()).backward()
+                onward.set_lr(optimizer, 2 * step.index)
+                kit.update(optimizer)
+        return net.weight.item(), net.bias.item()
+
+    with pytest.raises(SystemExit):
+        train(stop_at=1)
+    assert train() == pytest.approx((-0.2, -2))
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (8, 3), (4, 2, 3, 3), (1, 1)])
+def test_orthogonal_is_orthogonal_and_seeded_by_the_framework(kit, shape):
+    def drawn(seed):
+        kit.seed(seed)
+        parameter = kit.parameter(np.zeros(shape))
+        assert onward.orthogonal_(parameter, gain=2) is parameter
+        return kit.array(parameter).reshape(shape[0], -1)
+
+    matrix = drawn(0)
+    np.testing.assert_allclose(np.linalg.svd(matrix, compute_uv=False), 2, rtol=1e-5)
+    assert np.array_equal(matrix, drawn(0))
+    assert {np.sign(drawn(seed)[0, 0]) for seed in range(12)} == {-1, 1}
+
+
+def test_an_orthogonal_layer_keeps_lengths_in_either_layout(kit):
+    layer, x = kit.nn.Linear(3, 8), kit.tensor([[1.0, 2.0, 2.0]])
+    onward.orthogonal_(layer.weight), kit.fill(layer.bias, 0)
+    assert np.linalg.norm(kit.array(layer(x))) == pytest.approx(3)
+    with pytest.raises(onward.OnwardError, match="two or more axes"):
+        onward.orthogonal_(layer.bias)

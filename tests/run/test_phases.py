@@ -1,0 +1,136 @@
+"""`break`, `stop`, `save`, and several loops in one run."""
+
+import contextlib
+
+import pytest
+
+import onward
+from onward import Loader, OnwardError, dist
+
+import toys
+from processes import launch
+
+
+def two_phases(kit, **settings):
+    """The first ends by `break`. Then a layer is unfrozen, the head is reset, and the data changes."""
+    with onward.start(**settings) as run:
+        model = run.parallel(kit.net())
+        kit.freeze(model[0].weight)
+        optimizer = kit.optimizer("Adam", list(model.parameters())[1:], 0.01)
+        run.track(model=model, optimizer=optimizer)
+
+        def update(step):
+            for x, y in step:
+                step.backward(loss := kit.loss(model, x, y))
+                run.log(loss=loss, epoch=step.epoch)
+            kit.update(optimizer)
+
+        for step in run.steps(onward.Loader(toys.Noisy(kit), 18), epochs=5):
+            update(step)
+            if step.index == 3:
+                break
+        with run.evaluate("between", onward.Loader(toys.arrays(), 9)) as evaluation:
+            for x, y in evaluation:
+                evaluation.log(loss=kit.loss(model, x, y))
+        kit.freeze(model[0].weight, False)
+        kit.fill(model[4].weight, 0.0)
+        optimizer = kit.optimizer("Adam", model.parameters(), 0.001)
+        run.track(optimizer=optimizer, more={})
+        for step in run.steps(onward.Loader(toys.Noisy(kit, 18), 9), epochs=4):
+            update(step)
+    return kit.bits(model, optimizer), evaluation.results, onward.open_run(run.dir).metrics
+
+
+def test_two_phases_and_a_break_resume_from_every_step(kit):
+    unbroken = two_phases(kit, dir="unbroken")
+    assert [row["epoch"] for row in unbroken[2] if "epoch" in row] == [0, 0, 0, 1, 2, 2, 3, 3]
+    for step in range(9):
+        with pytest.raises(SystemExit):
+            two_phases(kit, dir="run", stop_at=step)
+    assert two_phases(kit, dir="run") == two_phases(kit, dir="run") == unbroken
+
+
+def test_two_phases_resume_on_three_ranks(framework):
+    unbroken = launch(two_phases, 3, framework, dir="unbroken").results()
+    for step in (4, 6):
+        assert launch(two_phases, 3, framework, dir="run", stop_at=step).wait().statuses == [75] * 3
+    assert launch(two_phases, 3, framework, dir="run").results() == unbroken
+
+
+def test_a_loop_for_each_epoch_is_the_same_run_as_one_loop():
+    def seen(totals, folder):
+        loader = Loader(range(10), 4, collate_fn=list)
+        with onward.start(dir=folder) as run:
+            return [(s.index, s.epoch, s.ends_epoch, *s) for total in totals for s in run.steps(loader, **total)]
+
+    assert seen([{"epochs": 1}, {"steps": 4}, {"epochs": 3}], "a") == seen([{"epochs": 3}], "b")
+    with pytest.raises(OnwardError, match="is a total.*write `steps=7`"):
+        seen([{"steps": 5}, {"steps": 2}], "c")
+
+
+@pytest.mark.parametrize(("where", "finished"), [("top", 2), ("bottom", 3)])
+def test_break_saves_the_state_as_it_was_then_and_ends_the_loop_for_good(where, finished):
+    def train():
+        with onward.start(dir="run") as run:
+            run.track(state=(state := {"count": 0}))
+            for step in run.steps(steps=9):
+                if where == "top" and step.index == 2:
+                    break
+                for _ in step:
+                    state["count"] += 1
+                if where == "bottom" and step.index == 2:
+                    break
+            count, state["count"] = state["count"], -1
+        return count
+
+    assert train() == train() == finished
+    assert onward.open_run("run").checkpoints == [finished]
+
+
+def test_an_exception_is_not_taken_for_a_break():
+    def script(caught):
+        with onward.start(dir="run") as run, contextlib.suppress(*caught):
+            for step in run.steps(steps=9):
+                for _ in step:
+                    if caught:
+                        raise KeyError
+                raise KeyError
+
+    with pytest.raises(KeyError):
+        script([])
+    with pytest.raises(OnwardError, match="half done"):
+        script([KeyError])
+    assert onward.open_run("run").checkpoints == []
+
+
+def test_a_finished_run_can_be_made_longer():
+    def train(steps, **settings):
+        with onward.start({"steps": steps}, dir="run", **settings) as run:
+            return [(step.index, step.every(3)) for step in run.steps(steps=steps)]
+
+    assert train(4) == [(0, False), (1, False), (2, True), (3, True)]
+    assert train(5, resume=True) == [(4, True)]
+
+
+def wishing(kit, callers):
+    with onward.start(dir="run", log_every=1000, keep=9) as run:
+        model = run.parallel(kit.net())
+        run.track(model=model)
+        loader, taken = onward.Loader(toys.arrays(), 8), 0
+        for total in (500, 600):
+            for step in run.steps(loader, steps=total):
+                for x, y in step:
+                    step.backward(kit.loss(model, x, y))
+                taken += 1
+                if dist.rank() in callers and step.index in (4, 9):
+                    run.save() if step.index == 4 else run.stop("enough")
+    return taken
+
+
+@pytest.mark.parametrize(("callers", "late"), [([0, 1, 2], 0), ([2], 1)])
+def test_save_and_stop_take_effect_on_all_ranks(framework, callers, late):
+    assert launch(wishing, 3, framework, callers=callers).results() == [10 + late] * 3
+    stored = onward.open_run("run")
+    assert (stored.checkpoints, stored.status, stored.journal()["reason"]) == ([5 + late, 10 + late], "finished", "enough")
+    if not late:
+        assert launch(wishing, 3, framework, callers=callers).results() == [0] * 3
