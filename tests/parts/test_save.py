@@ -75,7 +75,7 @@ def test_awkward_tensors_come_back(kit):
 
 
 def reading():
-    assert sys.modules["torch"] is sys.modules["paddle"] is None
+    assert not {"torch", "paddle"} & set(sys.modules)
     return onward.load("weights.safetensors")
 
 

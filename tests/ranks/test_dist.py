@@ -41,7 +41,10 @@ def collectives(kit):
         }
 
     for n, theirs in enumerate(dist.gather(payload(rank))):
-        assert (theirs["text"], kit.array(theirs["half"]).tolist()) == (payload(n)["text"], [n + 0.5])
+        assert (theirs["text"], kit.array(theirs["half"]).tolist()) == (
+            payload(n)["text"],
+            [n + 0.5],
+        )
         assert np.array_equal(theirs["array"], payload(n)["array"])
     assert dist.broadcast(payload(1) if rank == 0 else None)["array"][-1] == 49_999
 

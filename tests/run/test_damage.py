@@ -39,11 +39,15 @@ def flip(path):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "manifest.json"])
 @pytest.mark.parametrize("damage", [flip, lambda path: os.truncate(path, 99), Path.unlink])
-def test_a_damaged_checkpoint_is_named_and_kept_and_the_one_before_is_used(torch_kit, name, damage, capsys):
+def test_a_damaged_checkpoint_is_named_and_kept_and_the_one_before_is_used(
+    torch_kit, name, damage, capsys
+):
     paused_at_six(torch_kit)
     damage(LAST / name)
     assert toys.train(torch_kit)[0] == toys.train(torch_kit, dir="unbroken")[0]
-    assert re.search(f"{LAST / name} is (damaged|missing).* Going back to step 4", capsys.readouterr().err)
+    assert re.search(
+        f"{LAST / name} is (damaged|missing).* Going back to step 4", capsys.readouterr().err
+    )
     assert any(Path("run/checkpoints/damaged-step-00000006").iterdir())
 
 
@@ -100,7 +104,8 @@ def faulty_save(number, kill):
     events = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod")
     sys.addaudithook(lambda event, _: event in events and operation())
     for owner, name in ((os, "fsync"), (record.safetensors, "serialize_file")):
-        setattr(owner, name, lambda *a, _real=getattr(owner, name): operation() or _real(*a))
+        real = getattr(owner, name)
+        setattr(owner, name, lambda *arguments, real=real: operation() or real(*arguments))
     with onward.start(dir="run", checkpoint_every=1, keep=1) as run:
         weights, moments = np.zeros(9), np.zeros(9)
         run.track(weights=weights, moments=moments)
@@ -152,7 +157,10 @@ def killed_in_a_save(kit, rank):
 def test_a_kill_of_one_rank_during_a_save_leaves_the_one_before_whole():
     launch(killed_in_a_save, 2, rank=0).wait()
     assert (onward.open_run("run").checkpoints[-1], onward.open_run("run").status) == (4, "crashed")
-    assert launch(killed_in_a_save, 2, rank=None).results()[0] == launch(toy, 2, dir="unbroken").results()[0][0]
+    assert (
+        launch(killed_in_a_save, 2, rank=None).results()[0]
+        == launch(toy, 2, dir="unbroken").results()[0][0]
+    )
 
 
 def test_a_slow_write_holds_one_step_while_training_goes_on(kit, monkeypatch):
@@ -181,7 +189,9 @@ def test_weights_that_turn_nan_stop_the_run_and_displace_nothing(kit, logged, ca
                 for x, y in step:
                     run.log(loss=kit.loss(model, x, y) if logged else 0)
 
-    with pytest.raises(OnwardError, match="After step 4, `model` has weights that are not finite: `0.bias`"):
+    with pytest.raises(
+        OnwardError, match="After step 4, `model` has weights that are not finite: `0.bias`"
+    ):
         script()
     assert onward.open_run("run").checkpoints == [3]
     report = f"`loss` is not finite at step 4. Its samples are {loader.indices(3).tolist()}."
@@ -220,7 +230,9 @@ def test_of_jobs_that_start_in_the_same_instant_one_runs_and_the_others_name_it(
     jobs = [launch(holding, 1, "none", at=at) for _ in range(3)]
     wait_for(lambda: sum(job.statuses == [1] for job in jobs) == 2)
     [winner] = [job for job in jobs if job.statuses == [None]]
-    assert all(f"in use by process {winner.pids[0]} on" in job.output for job in jobs if job is not winner)
+    assert all(
+        f"in use by process {winner.pids[0]} on" in job.output for job in jobs if job is not winner
+    )
     winner.see("holding")
     assert onward.open_run("run").status == "running"
     winner.send(signal.SIGKILL)
@@ -249,7 +261,10 @@ def test_a_job_that_was_frozen_and_replaced_publishes_nothing_more(write):
     def script():
         with onward.start(dir="run", checkpoint_every=1) as run:
             for _ in run.steps(steps=3):
-                write(f"run/{lock.HOLDER}", json.dumps({"host": "node07", "pid": 1, "token": "a", "seen": 0}))
+                write(
+                    f"run/{lock.HOLDER}",
+                    json.dumps({"host": "node07", "pid": 1, "token": "a", "seen": 0}),
+                )
 
     with pytest.raises(OnwardError, match="in use by process 1 on node07"):
         script()

@@ -38,11 +38,17 @@ def test_exact_gives_the_bits_of_one_rank_over_four_two_and_three(framework):
 
 
 def test_by_default_the_parameters_agree_to_rounding(framework):
-    [(unbroken, expected)] = launch(toy, 1, framework, dir="one", norm=False, micro_batch_size=3).results()
-    outcome, weights = moved(toy, STAGES, framework, norm=False)  # Four ranks cut the batch of 12 so.
+    [(unbroken, expected)] = launch(
+        toy, 1, framework, dir="one", norm=False, micro_batch_size=3
+    ).results()
+    outcome, weights = moved(
+        toy, STAGES, framework, norm=False
+    )  # Four ranks cut the batch of 12 so.
     for name, value in expected.items():
         np.testing.assert_allclose(weights[name], value, atol=1e-5)
-    assert [row.get("draw") for row in outcome["rows"]] == [row.get("draw") for row in unbroken["rows"]]
+    assert [row.get("draw") for row in outcome["rows"]] == [
+        row.get("draw") for row in unbroken["rows"]
+    ]
 
 
 def listing(stop_at=None):
@@ -88,10 +94,14 @@ def gan(kit, **settings):
     import copy
 
     with onward.start(**{"dir": "run", **settings}) as run:
-        generator = run.parallel(kit.nn.Sequential(kit.nn.Linear(2, 8), kit.nn.Tanh(), kit.nn.Linear(8, 6)))
+        generator = run.parallel(
+            kit.nn.Sequential(kit.nn.Linear(2, 8), kit.nn.Tanh(), kit.nn.Linear(8, 6))
+        )
         critic, ema = run.parallel(kit.net()), copy.deepcopy(generator)
         kit.freeze(generator[0].bias)
-        optimizers = [kit.optimizer("Adam", model.parameters(), 0.01) for model in (critic, generator)]
+        optimizers = [
+            kit.optimizer("Adam", model.parameters(), 0.01) for model in (critic, generator)
+        ]
         run.track(generator=generator, critic=critic, ema=ema, optimizers=optimizers)
         for step in run.steps(onward.Loader(toys.arrays(), 12, micro_batch_size=2), steps=6):
             for x, _ in step:
@@ -109,14 +119,17 @@ def gan(kit, **settings):
             with kit.lib.no_grad():
                 for mean, latest in zip(ema.parameters(), generator.parameters(), strict=True):
                     mean.add_((latest - mean) * 0.1)
-    assert len(set(dist.gather(bits := kit.bits(generator, critic, ema, *optimizers)))) == 1
+    bits = kit.bits(generator, critic, ema, *optimizers)
+    assert len(set(dist.gather(bits))) == 1
     return bits, onward.open_run(run.dir).metrics
 
 
 def test_a_gan_resumes_exactly_and_with_exact_on_any_ranks(framework):
     assert moved(gan, [(3, 3), (3, None)], framework) == moved(gan, [(3, None)], framework, dir="a")
     options = {"framework": framework, "exact": True}
-    assert moved(gan, [(2, 3), (3, None)], dir="b", **options) == moved(gan, [(1, None)], dir="c", **options)
+    assert moved(gan, [(2, 3), (3, None)], dir="b", **options) == moved(
+        gan, [(1, None)], dir="c", **options
+    )
 
 
 def sending():
@@ -140,9 +153,20 @@ def test_a_model_that_no_loss_reached_is_left_alone():
 def modern(kit, wrap, **settings):
     torch = kit.lib
     with onward.start(**{"dir": "run", **settings}) as run:
-        model = torch.nn.Sequential(torch.nn.Unflatten(1, (2, 3, 1)), torch.nn.Conv2d(2, 4, (2, 1)), torch.nn.BatchNorm2d(4), torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(8, 3))
+        model = torch.nn.Sequential(
+            torch.nn.Unflatten(1, (2, 3, 1)),
+            torch.nn.Conv2d(2, 4, (2, 1)),
+            torch.nn.BatchNorm2d(4),
+            torch.nn.Flatten(),
+            torch.nn.Dropout(),
+            torch.nn.Linear(8, 3),
+        )
         model.to(memory_format=torch.channels_last)
-        model = torch.nn.parallel.DistributedDataParallel(model) if wrap == "ddp" else run.parallel(model)
+        model = (
+            torch.nn.parallel.DistributedDataParallel(model)
+            if wrap == "ddp"
+            else run.parallel(model)
+        )
         model = torch.compile(model, backend="aot_eager") if wrap == "compile" else model
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         scaler = torch.amp.GradScaler("cpu", growth_interval=2)
@@ -153,13 +177,16 @@ def modern(kit, wrap, **settings):
                     loss = kit.loss(model, x, y)
                 step.backward(scaler.scale(loss))
             scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
-    assert len(set(dist.gather(bits := kit.bits(model, optimizer)))) == 1
+    bits = kit.bits(model, optimizer)
+    assert len(set(dist.gather(bits))) == 1
     return bits, scaler.get_scale()
 
 
 @pytest.mark.parametrize("wrap", ["compile", "ddp"])
 def test_autocast_a_scaler_compile_and_the_users_ddp_resume_exactly(wrap):
-    assert moved(modern, [(3, 3), (3, None)], wrap=wrap) == moved(modern, [(3, None)], wrap=wrap, dir="a")
+    assert moved(modern, [(3, 3), (3, None)], wrap=wrap) == moved(
+        modern, [(3, None)], wrap=wrap, dir="a"
+    )
 
 
 def sharded(kit, shard=True, **settings):
@@ -175,14 +202,18 @@ def sharded(kit, shard=True, **settings):
         optimizer = kit.optimizer("AdamW", onward.decay_groups(run.parallel(model), 0.1), 0.01)
         run.track(model=model, optimizer=optimizer)
         restored = {name: whole(value) for name, value in model.state_dict().items()}
-        restored["moment"] = whole(optimizer.state[model[0].weight]["exp_avg"]) if run.resumed else None
+        restored["moment"] = (
+            whole(optimizer.state[model[0].weight]["exp_avg"]) if run.resumed else None
+        )
         for step in run.steps(onward.Loader(toys.Noisy(kit), 12, micro_batch_size=3), steps=6):
             for x, y in step:
                 step.backward(loss := kit.loss(model, x, y))
                 run.log(loss=loss)
             run.log(norm=kit.nn.utils.clip_grad_norm_(model.parameters(), 0.5))
             kit.update(optimizer)
-            with run.evaluate("test", onward.Loader((*toys.arrays(7), np.arange(7)), 6)) as evaluation:
+            with run.evaluate(
+                "test", onward.Loader((*toys.arrays(7), np.arange(7)), 6)
+            ) as evaluation:
                 for x, y, numbers in evaluation:
                     evaluation.log(loss=kit.loss(model, x, y))
                     evaluation.collect(numbers=numbers)
@@ -193,13 +224,23 @@ def sharded(kit, shard=True, **settings):
 
 def test_fsdp_resumes_bit_for_bit_on_three_ranks(torch_kit):
     unbroken = moved(sharded, [(3, None)], dir="unbroken")
-    np.testing.assert_equal(moved(sharded, [(3, 2), (3, None)], checkpoint_every=1)[:2], unbroken[:2])
-    pieces = [onward.open_run("run").dir / "checkpoints/step-00000006" / f"model{r}.safetensors" for r in ("", ".rank-1", ".rank-2")]
+    np.testing.assert_equal(
+        moved(sharded, [(3, 2), (3, None)], checkpoint_every=1)[:2], unbroken[:2]
+    )
+    pieces = [
+        onward.open_run("run").dir / "checkpoints/step-00000006" / f"model{r}.safetensors"
+        for r in ("", ".rank-1", ".rank-2")
+    ]
     assert [safetensors.numpy.load_file(path)["0.weight"].shape[0] for path in pieces] == [6, 6, 4]
-    finished = [moved(sharded, [(ranks, None)], shard=shard)[2] for ranks, shard in ((3, True), (2, True), (1, False))]
+    finished = [
+        moved(sharded, [(ranks, None)], shard=shard)[2]
+        for ranks, shard in ((3, True), (2, True), (1, False))
+    ]
     np.testing.assert_equal(finished[1:], finished[:2])
     nn = torch_kit.nn
-    onward.open_run("run").load(model=(plain := nn.Sequential(*torch_kit.net(norm=False), nn.Linear(3, 1), nn.Linear(1, 3))))
+    onward.open_run("run").load(
+        model=(plain := nn.Sequential(*torch_kit.net(norm=False), nn.Linear(3, 1), nn.Linear(1, 3)))
+    )
     np.testing.assert_equal(torch_kit.weights(plain), unbroken[0])
 
 
@@ -236,7 +277,13 @@ def streaming(kit, stateful, workers=0, sharded=False, declared=None, **settings
 
     options = {"num_workers": workers, "sharded": sharded if declared is None else declared}
     with onward.start(**{"dir": "run", **settings}) as run:
-        loader = onward.Loader(Stateful() if stateful else Shuffled(), 6, micro_batch_size=2, collate_fn=list, **options)
+        loader = onward.Loader(
+            Stateful() if stateful else Shuffled(),
+            6,
+            micro_batch_size=2,
+            collate_fn=list,
+            **options,
+        )
         for step in run.steps(loader, steps=8):
             run.log(samples=str([n for own in dist.gather([*step]) for part in own for n in part]))
     return [row["samples"] for row in onward.open_run(run.dir).metrics]
@@ -258,12 +305,26 @@ def test_a_stream_changes_ranks_unless_it_shards_itself():
     for stateful in (True, False):
         options = {"stateful": stateful, "fresh": True}
         unbroken = moved(streaming, [(1, None)], dir="unbroken", **options)
-        assert moved(streaming, [(2, 4), (3, None)], dir=f"run{stateful}", stateful=stateful) == unbroken
+        assert (
+            moved(streaming, [(2, 4), (3, None)], dir=f"run{stateful}", stateful=stateful)
+            == unbroken
+        )
     options = {"stateful": True, "sharded": True}
-    assert moved(streaming, [(2, 4), (2, None)], **options) == moved(streaming, [(2, None)], dir="own", **options)
-    assert "which the stream shards by was 2 and is now 3" in launch(streaming, 3, **options).wait().output
-    assert "pass `sharded=True`" in launch(streaming, 2, dir="a", declared=False, **options).wait().output
-    assert "all ranks read the same" in launch(streaming, 2, dir="b", declared=True, stateful=True).wait().output
+    assert moved(streaming, [(2, 4), (2, None)], **options) == moved(
+        streaming, [(2, None)], dir="own", **options
+    )
+    assert (
+        "which the stream shards by was 2 and is now 3"
+        in launch(streaming, 3, **options).wait().output
+    )
+    assert (
+        "pass `sharded=True`"
+        in launch(streaming, 2, dir="a", declared=False, **options).wait().output
+    )
+    assert (
+        "all ranks read the same"
+        in launch(streaming, 2, dir="b", declared=True, stateful=True).wait().output
+    )
 
 
 def evaluating_a_stream():
@@ -271,12 +332,20 @@ def evaluating_a_stream():
         def __iter__(self):
             return iter(range(11))
 
-    with onward.start(dir="run") as run, run.evaluate("test", onward.Loader(Numbers(), 4)) as evaluation:
+    with (
+        onward.start(dir="run") as run,
+        run.evaluate("test", onward.Loader(Numbers(), 4)) as evaluation,
+    ):
         for numbers in evaluation:
             evaluation.collect(numbers=numbers)
-    return evaluation.results["numbers"].tolist(), [batch.tolist() for batch in onward.Loader(Numbers(), 4)]
+    return evaluation.results["numbers"].tolist(), [
+        batch.tolist() for batch in onward.Loader(Numbers(), 4)
+    ]
 
 
 def test_a_stream_is_evaluated_once_and_shared_in_plain_iteration():
     everything = list(range(11))
-    assert launch(evaluating_a_stream, 2).results() == [(everything, [[0, 1], [4, 5]]), (everything, [[2, 3], [6, 7]])]
+    assert launch(evaluating_a_stream, 2).results() == [
+        (everything, [[0, 1], [4, 5]]),
+        (everything, [[2, 3], [6, 7]]),
+    ]

@@ -19,20 +19,29 @@ def evaluating(kit, count):
             for xs, numbers in evaluation:
                 assert not model.training
                 evaluation.log(number=kit.array(numbers).mean(), **{f"rank{dist.rank()}": 1})
-                evaluation.collect(logits=model(xs), numbers=numbers, names=[str(n) for n in numbers.tolist()])
+                evaluation.collect(
+                    logits=model(xs), numbers=numbers, names=[str(n) for n in numbers.tolist()]
+                )
         assert model.training
     model.eval()
     results = evaluation.results
-    np.testing.assert_allclose(kit.array(results.pop("logits")), kit.array(model(kit.tensor(x))), atol=1e-5)
+    np.testing.assert_allclose(
+        kit.array(results.pop("logits")), kit.array(model(kit.tensor(x))), atol=1e-5
+    )
     return results | {"numbers": results["numbers"].tolist()}
 
 
 @pytest.mark.parametrize(("count", "ranks"), [(359, 1), (359, 2), (359, 3), (1, 2)])
 def test_each_sample_is_counted_once_and_collected_in_order(framework, count, ranks):
-    means = {"number": pytest.approx((count - 1) / 2), **{f"rank{n}": 1 for n in range(min(count, ranks))}}
+    means = {
+        "number": pytest.approx((count - 1) / 2),
+        **{f"rank{n}": 1 for n in range(min(count, ranks))},
+    }
     expected = means | {"numbers": list(range(count)), "names": [str(n) for n in range(count)]}
     assert launch(evaluating, ranks, framework, count=count).results() == [expected] * ranks
-    assert onward.open_run("run").metrics == [{"step": 0, **{f"test/{k}": v for k, v in means.items()}}]
+    assert onward.open_run("run").metrics == [
+        {"step": 0, **{f"test/{k}": v for k, v in means.items()}}
+    ]
 
 
 def test_layers_go_back_to_the_modes_they_had(kit):
@@ -49,7 +58,10 @@ def with_torchmetrics(scores, labels):
     from torchmetrics.classification import BinaryAUROC
 
     metric = BinaryAUROC()
-    with onward.start(dir="run") as run, run.evaluate("test", onward.Loader((scores, labels), 8)) as evaluation:
+    with (
+        onward.start(dir="run") as run,
+        run.evaluate("test", onward.Loader((scores, labels), 8)) as evaluation,
+    ):
         for batch in evaluation:
             metric.update(*batch)
         evaluation.log(auc=metric.compute())

@@ -43,9 +43,17 @@ def test_a_new_run_names_its_unfinished_sibling(capsys):
 
 
 def test_any_kind_of_config_is_stored_and_loads_back():
-    config = argparse.Namespace(root=Path("a"), betas=(0.9, 1e-8), kind=dict, text="${not} ???", seed=3)
+    config = argparse.Namespace(
+        root=Path("a"), betas=(0.9, 1e-8), kind=dict, text="${not} ???", seed=3
+    )
     folder, _ = go(config)
-    expected = {"root": "a", "betas": [0.9, 1e-8], "kind": "builtins.dict", "text": "${not} ???", "seed": 3}
+    expected = {
+        "root": "a",
+        "betas": [0.9, 1e-8],
+        "kind": "builtins.dict",
+        "text": "${not} ???",
+        "seed": 3,
+    }
     assert onward.load_config(folder / "config.yaml") == expected
     with pytest.raises(OnwardError, match="`a` in the config is a object"):
         go({"a": object()})
@@ -59,7 +67,10 @@ def test_another_config_in_a_named_folder_is_refused_until_the_user_decides():
     assert Path("run/run.json").read_text() == before
     assert go({"lr": 0.2}, dir="run", resume=True)[1] == [2, 3]
     stored = onward.open_run("run")
-    assert (stored.config, stored.journal()["attempts"][1]["changes"][0]) == ({"lr": 0.2}, "lr: 0.1 -> 0.2")
+    assert (stored.config, stored.journal()["attempts"][1]["changes"][0]) == (
+        {"lr": 0.2},
+        "lr: 0.1 -> 0.2",
+    )
 
 
 def test_resume_takes_the_stored_config_and_seed_and_records_overrides(write):
@@ -71,7 +82,9 @@ def test_resume_takes_the_stored_config_and_seed_and_records_overrides(write):
     assert go(onward.parse_args("net.yaml", ["lr=0.3", "width=2", "--seed=7"])) == (folder, [2, 3])
 
 
-@pytest.mark.parametrize("settings", [{"resume": "rum"}, {"resume": True}, {"dir": "rum", "eval_only": True}])
+@pytest.mark.parametrize(
+    "settings", [{"resume": "rum"}, {"resume": True}, {"dir": "rum", "eval_only": True}]
+)
 def test_nothing_to_resume_is_an_error_and_makes_no_folder(settings):
     go(dir="run")
     with pytest.raises(OnwardError, match="There is no run to"):
@@ -87,7 +100,10 @@ def test_fresh_moves_the_old_run_aside_but_not_again_on_a_restart(monkeypatch):
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert go(dir="run", fresh=True)[1] == [2, 3]
     assert sorted(path.name for path in Path().iterdir()) == ["run", "run.old-1"]
-    assert (Path("run.old-1/notes.txt").read_text(), onward.open_run("run.old-1").status) == ("mine", "finished")
+    assert (Path("run.old-1/notes.txt").read_text(), onward.open_run("run.old-1").status) == (
+        "mine",
+        "finished",
+    )
 
 
 def test_a_folder_of_the_users_is_never_overwritten(write):
@@ -109,11 +125,15 @@ with onward.start(onward.parse_args()) as run:
 @pytest.mark.parametrize("edited", ["train.py", "net.py"])
 def test_edited_code_is_never_passed_off_as_the_old_run(write, edited):
     def train(*argv, **variables):
-        return Job(["train.py", *argv], framework="none", PYTHONDONTWRITEBYTECODE=1, **variables).wait()
+        return Job(
+            ["train.py", *argv], framework="none", PYTHONDONTWRITEBYTECODE=1, **variables
+        ).wait()
 
     write("train.py", SCRIPT), write("net.py", "size = lambda: 1")
     train("--stop-at=1", SLURM_JOB_ID=5)
-    for number, (argv, variables) in enumerate([([], {"SLURM_JOB_ID": 5, "SLURM_RESTART_COUNT": 1}), (["--resume"], {})]):
+    for number, (argv, variables) in enumerate(
+        [([], {"SLURM_JOB_ID": 5, "SLURM_RESTART_COUNT": 1}), (["--resume"], {})]
+    ):
         write(edited, Path(edited).read_text() + "\n# edited")
         refused = train()
         assert (refused.statuses, f"`{edited}`.\nAdd --resume" in refused.output) == ([1], True)
@@ -134,7 +154,9 @@ def test_a_bug_before_the_first_checkpoint_can_just_be_fixed(write):
 def test_the_folder_records_where_the_run_came_from(write):
     def git(*words):
         identity = ["-c", "user.name=a", "-c", "user.email=a@a"]
-        return subprocess.run(["git", *identity, *words], check=True, capture_output=True, text=True).stdout
+        return subprocess.run(
+            ["git", *identity, *words], check=True, capture_output=True, text=True
+        ).stdout
 
     write("train.py", SCRIPT), write("net.py", "size = lambda: 1\n")
     git("init"), git("add", "."), git("commit", "-m", "a")
@@ -148,7 +170,16 @@ def test_the_folder_records_where_the_run_came_from(write):
     git("apply", "--reverse", "run/code/attempt-1.diff")
     assert git("diff") == ""
     assert sorted(path.name for path in Path("run").glob("[!.]*")) == [
-        *("checkpoints", "code", "config.yaml", "log.txt", "logs", "media", "metrics.jsonl", "run.json")
+        *(
+            "checkpoints",
+            "code",
+            "config.yaml",
+            "log.txt",
+            "logs",
+            "media",
+            "metrics.jsonl",
+            "run.json",
+        )
     ]
 
 
@@ -159,7 +190,10 @@ def starting_late():
 
 
 def test_ranks_that_start_two_seconds_apart_get_one_folder():
-    assert launch(starting_late, 2).results() == [path.absolute() for path in Path("runs").iterdir()] * 2
+    assert (
+        launch(starting_late, 2).results()
+        == [path.absolute() for path in Path("runs").iterdir()] * 2
+    )
 
 
 def without_with(fail):
@@ -171,7 +205,9 @@ def without_with(fail):
             break
 
 
-@pytest.mark.parametrize(("fail", "expected"), [(False, ("finished", [3])), (True, ("crashed", []))])
+@pytest.mark.parametrize(
+    ("fail", "expected"), [(False, ("finished", [3])), (True, ("crashed", []))]
+)
 def test_a_run_that_is_never_closed_ends_with_the_program(fail, expected):
     launch(without_with, 1, "none", fail=fail).wait()
     assert (onward.open_run("run").status, onward.open_run("run").checkpoints) == expected

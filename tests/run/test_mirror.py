@@ -40,14 +40,21 @@ def test_on_an_empty_machine_the_same_command_resumes_from_the_mirror(torch_kit,
         shutil.rmtree("run")
     assert toys.train(torch_kit, **options)[0] == unbroken
     assert [a["from_step"] for a in onward.open_run("run").journal()["attempts"]] == [0, 2, 5]
-    assert (len(list(Path("run/media").iterdir())), Path("run/log.txt").read_text().count("Paused")) == (8, 2)
+    assert (
+        len(list(Path("run/media").iterdir())),
+        Path("run/log.txt").read_text().count("Paused"),
+    ) == (8, 2)
 
     url = f"{place if '://' in place else Path(place).absolute().as_uri()}/run"
     copy, model = onward.open_run(url), torch_kit.net()
     assert (copy.metrics, copy.checkpoints, copy.status) == (unbroken["rows"], [7, 8], "finished")
     assert (copy.config, copy.load(model=model)) == ({"epochs": 2}, 8)
     np.testing.assert_equal(torch_kit.weights(model), weights)
-    for source in (url, f"{url}/checkpoints/step-00000008", f"{url}/checkpoints/step-00000008/model.safetensors"):
+    for source in (
+        url,
+        f"{url}/checkpoints/step-00000008",
+        f"{url}/checkpoints/step-00000008/model.safetensors",
+    ):
         with onward.start(weights=source) as run:
             run.track(model=(model := torch_kit.net()))
         np.testing.assert_equal(torch_kit.weights(model), weights)
@@ -77,7 +84,9 @@ def test_an_outage_in_mid_upload_stalls_nothing_and_is_caught_up(bucket, capsys)
             weights += 1
             run.log(index=step.index)
             if step.index == 1:
-                wait_for(lambda: "checkpoints/step-00000001/manifest.json" in Location(direct).files())
+                wait_for(
+                    lambda: "checkpoints/step-00000001/manifest.json" in Location(direct).files()
+                )
                 bucket.cut_after = bucket.sent + 800_000
             if step.index == 2:
                 wait_for(lambda: bucket.down)
@@ -106,7 +115,10 @@ def test_a_finished_run_says_that_its_mirror_failed_and_the_same_command_mends_i
 
 def test_only_new_bytes_are_sent(bucket):
     def script(**settings):
-        with contextlib.suppress(SystemExit), onward.start(dir="run", mirror=bucket.url, **settings) as run:
+        with (
+            contextlib.suppress(SystemExit),
+            onward.start(dir="run", mirror=bucket.url, **settings) as run,
+        ):
             run.track(weights=np.zeros(250_000))
             for step in run.steps(steps=4):
                 run.log(text="x" * (0 if step.index else 2_000_000))
@@ -121,4 +133,7 @@ def test_fresh_sets_the_mirrors_copy_aside_too(place):
     for steps in (3, 1):
         with onward.start({"steps": steps}, dir="run", mirror=place, fresh=True) as run:
             list(run.steps(steps=steps))
-    assert [onward.open_run(f"{place}/{name}").checkpoints for name in ("run", "run.old-1")] == [[1], [3]]
+    assert [onward.open_run(f"{place}/{name}").checkpoints for name in ("run", "run.old-1")] == [
+        [1],
+        [3],
+    ]

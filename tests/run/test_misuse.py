@@ -61,7 +61,10 @@ def saving_after_the_loop(kit, run, model):
         (bare_backward, "in place of `loss.backward"),
         (inside_the_loop, "inside the loop"),
         (saving_after_the_loop, "came after the last step"),
-        (lambda k, run, m: run.steps(Loader(toys.arrays(3), 8), epochs=1), "3 samples, fewer than one batch of 8"),
+        (
+            lambda k, run, m: run.steps(Loader(toys.arrays(3), 8), epochs=1),
+            "3 samples, fewer than one batch of 8",
+        ),
         (lambda k, run, m: run.steps(Loader(toys.arrays(), 8)), "either `steps=` or `epochs=`"),
         (lambda k, run, m: run.steps([1], steps=1), "takes an `onward.Loader`"),
         (lambda k, run, m: run.track(best=0.5), "cannot be restored in place"),
@@ -106,7 +109,10 @@ def test_a_resume_that_does_not_fit_is_refused_and_loses_nothing(kit, change, ex
 def test_a_random_split_before_start_is_refused_on_a_resume(kit, form):
     def script(seed, scale=1.0, **settings):
         (x, y), rows = toys.arrays(), np.random.default_rng(seed).permutation(40)[:30]
-        splits = {"subset": kit.data.Subset(toys.Noisy(kit), rows), "arrays": (x[rows] * scale, y[rows])}
+        splits = {
+            "subset": kit.data.Subset(toys.Noisy(kit), rows),
+            "arrays": (x[rows] * scale, y[rows]),
+        }
         with onward.start(dir="run", **settings) as run:
             list(run.steps(Loader(splits.get(form) or list(x[rows]), 8), steps=2))
 
@@ -126,7 +132,9 @@ def on_ranks(kit, mistake):
         run.track(model=model)
         if extra:
             run.track(optimizer=kit.optimizer("SGD", [*model.parameters(), *extra], 0.1))
-        loader = onward.Loader((x[rows], y[rows]), 1 if mistake == "tiny batch" else 8, micro_batch_size=2)
+        loader = onward.Loader(
+            (x[rows], y[rows]), 1 if mistake == "tiny batch" else 8, micro_batch_size=2
+        )
         for step in run.steps(loader, steps=9):
             for xs, ys in step:
                 step.backward(kit.loss(model, xs, ys))

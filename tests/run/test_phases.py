@@ -12,7 +12,7 @@ from processes import launch
 
 
 def two_phases(kit, **settings):
-    """The first ends by `break`. Then a layer is unfrozen, the head is reset, and the data changes."""
+    """The first ends by `break`. Then a layer is unfrozen, one is reset, and the data changes."""
     with onward.start(**settings) as run:
         model = run.parallel(kit.net())
         kit.freeze(model[0].weight)
@@ -61,7 +61,11 @@ def test_a_loop_for_each_epoch_is_the_same_run_as_one_loop():
     def seen(totals, folder):
         loader = Loader(range(10), 4, collate_fn=list)
         with onward.start(dir=folder) as run:
-            return [(s.index, s.epoch, s.ends_epoch, *s) for total in totals for s in run.steps(loader, **total)]
+            return [
+                (s.index, s.epoch, s.ends_epoch, *s)
+                for total in totals
+                for s in run.steps(loader, **total)
+            ]
 
     assert seen([{"epochs": 1}, {"steps": 4}, {"epochs": 3}], "a") == seen([{"epochs": 3}], "b")
     with pytest.raises(OnwardError, match="is a total.*write `steps=7`"):
@@ -131,6 +135,10 @@ def wishing(kit, callers):
 def test_save_and_stop_take_effect_on_all_ranks(framework, callers, late):
     assert launch(wishing, 3, framework, callers=callers).results() == [10 + late] * 3
     stored = onward.open_run("run")
-    assert (stored.checkpoints, stored.status, stored.journal()["reason"]) == ([5 + late, 10 + late], "finished", "enough")
+    assert (stored.checkpoints, stored.status, stored.journal()["reason"]) == (
+        [5 + late, 10 + late],
+        "finished",
+        "enough",
+    )
     if not late:
         assert launch(wishing, 3, framework, callers=callers).results() == [0] * 3

@@ -23,7 +23,9 @@ LONG = {"epochs": 500, "pause": 0.02}
 def assert_paused(job, reason):
     assert set(job.wait().statuses) == {75}, job.output
     stored = onward.open_run("run")
-    [step] = {int(re.findall(r"took step (\d+)", p.read_text())[-1]) for p in Path("run/logs").iterdir()}
+    [step] = {
+        int(re.findall(r"took step (\d+)", p.read_text())[-1]) for p in Path("run/logs").iterdir()
+    }
     assert (stored.checkpoints[-1], stored.status) == (step, "paused")
     assert f"Paused at step {step} ({reason}). To continue: " in job.output
     assert "after the loop" not in job.output
@@ -35,7 +37,9 @@ def assert_paused(job, reason):
     ("name", "ranks", "rank", "workers"),
     [("SIGTERM", 3, 2, 0), ("SIGTERM", 2, None, 2), ("SIGUSR1", 2, 0, 0), ("SIGINT", 1, None, 2)],
 )
-def test_a_signal_makes_all_ranks_save_the_same_step_and_exit(framework, name, ranks, rank, workers):
+def test_a_signal_makes_all_ranks_save_the_same_step_and_exit(
+    framework, name, ranks, rank, workers
+):
     job = launch(toy, ranks, framework, workers=workers, log_every=1000, **LONG).see("took step 3.")
     job.send(getattr(signal, name), rank)
     assert_paused(job, name)
@@ -46,7 +50,10 @@ def test_a_run_that_was_signalled_continues_to_the_same_bits():
     job = launch(toy, 2, workers=1, epochs=9, pause=0.1).see("took step 2.")
     job.send(signal.SIGTERM)
     assert_paused(job, "SIGTERM")
-    assert launch(toy, 2, epochs=9).results()[0][0] == launch(toy, 2, epochs=9, dir="unbroken").results()[0][0]
+    assert (
+        launch(toy, 2, epochs=9).results()[0][0]
+        == launch(toy, 2, epochs=9, dir="unbroken").results()[0][0]
+    )
 
 
 def test_onward_stop_takes_the_same_path():
@@ -60,7 +67,9 @@ def test_onward_stop_takes_the_same_path():
 
 def test_so_do_the_time_limit_and_slurms_end_time():
     assert_paused(launch(toy, 2, time_limit="3s", **LONG), "the time limit")
-    job = launch(toy, 1, env={"SLURM_JOB_END_TIME": int(time.time()) + 33}, fresh=True, **LONG).wait()
+    job = launch(
+        toy, 1, env={"SLURM_JOB_END_TIME": int(time.time()) + 33}, fresh=True, **LONG
+    ).wait()
     assert (job.statuses, "(the time limit)" in job.output) == ([75], True)
 
 

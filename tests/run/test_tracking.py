@@ -27,13 +27,24 @@ def test_every_kind_of_object_comes_back_in_place(kit):
         with onward.start(**settings) as run:
             count, array, meter = kit.tensor([0.0]), np.zeros(2), onward.Meter()
             generators = [np.random.default_rng(1), random.Random(1), np.random.RandomState(1)]
-            nested = {"count": count, "meters": (meter,), "recent": collections.deque(maxlen=2), "gone": 1}
+            nested = {
+                "count": count,
+                "meters": (meter,),
+                "recent": collections.deque(maxlen=2),
+                "gone": 1,
+            }
             history, batches = [], onward.cycle(onward.Loader(range(5), 2, collate_fn=list))
-            run.track(array=array, generators=generators, nested=nested, history=history, batches=batches)
+            run.track(
+                array=array, generators=generators, nested=nested, history=history, batches=batches
+            )
             for step in run.steps(steps=5):
                 count.add_(kit.tensor([1.0]))
                 array += sum(generator.random() for generator in generators)
-                meter.update(step.index), nested["recent"].append(step.index), nested.pop("gone", None)
+                (
+                    meter.update(step.index),
+                    nested["recent"].append(step.index),
+                    nested.pop("gone", None),
+                )
                 history.append({step.index: next(batches)})
         return count.tolist(), array.tolist(), meter.mean, history, nested["recent"], list(nested)
 
@@ -42,7 +53,12 @@ def test_every_kind_of_object_comes_back_in_place(kit):
 
 @pytest.mark.parametrize(
     ("mode", "scores", "best"),
-    [("max", [0.1, 0.9, 0.5, 0.9], 2), ("max", [math.nan, -2, -1, math.nan], 3), ("min", [1, 0, 0.5, math.nan], 2), ("max", [-1, 0, -3, -2], 2)],
+    [
+        ("max", [0.1, 0.9, 0.5, 0.9], 2),
+        ("max", [math.nan, -2, -1, math.nan], 3),
+        ("min", [1, 0, 0.5, math.nan], 2),
+        ("max", [-1, 0, -3, -2], 2),
+    ],
 )
 @pytest.mark.parametrize("evaluated", [False, True])
 def test_the_true_best_is_kept_through_a_restart(mode, scores, best, evaluated):
@@ -50,7 +66,10 @@ def test_the_true_best_is_kept_through_a_restart(mode, scores, best, evaluated):
         with onward.start(best=f"{mode} test/score", keep=1, **settings) as run:
             run.track(state=(state := {}))
             for step in run.steps(steps=6):
-                state["step"], score = step.index + 1, scores[step.index % 4] if step.index < 4 else None
+                state["step"], score = (
+                    step.index + 1,
+                    scores[step.index % 4] if step.index < 4 else None,
+                )
                 if not evaluated:
                     run.log({"test/score": score})
                     continue
@@ -59,7 +78,11 @@ def test_the_true_best_is_kept_through_a_restart(mode, scores, best, evaluated):
 
     resumed(script, 2)
     stored, state = onward.open_run("run"), {}
-    assert (stored.checkpoints, stored.load(state=state, step="best"), state) == ([best, 6], best, {"step": best})
+    assert (stored.checkpoints, stored.load(state=state, step="best"), state) == (
+        [best, 6],
+        best,
+        {"step": best},
+    )
 
 
 def test_a_score_between_loops_makes_that_step_the_best():
@@ -68,7 +91,10 @@ def test_a_score_between_loops_makes_that_step_the_best():
             list(run.steps(steps=total))
             with run.evaluate("test", onward.Loader([0], 1)) as evaluation:
                 evaluation.log(score=score)
-    assert (onward.open_run("run").checkpoints, onward.open_run("run").load(step="best")) == ([2, 3], 2)
+    assert (onward.open_run("run").checkpoints, onward.open_run("run").load(step="best")) == (
+        [2, 3],
+        2,
+    )
 
 
 def test_rotation_keeps_the_last_few_and_a_misspelt_rule_is_reported(capsys):
@@ -86,17 +112,24 @@ def test_new_hyperparameters_hold_and_unchanged_ones_undo_nothing(torch_kit, sch
     torch, seen = torch_kit.lib, []
 
     def script(lr, decay, **settings):
-        with contextlib.suppress(SystemExit), onward.start({"lr": lr, "decay": decay}, dir="run", **settings) as run:
+        with (
+            contextlib.suppress(SystemExit),
+            onward.start({"lr": lr, "decay": decay}, dir="run", **settings) as run,
+        ):
             model = torch.nn.Linear(1, 1)
             optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=decay)
             rule = [1] if scheduler == "MultiStepLR" else lambda step: 0.1 if step else 1
-            schedulers = [getattr(torch.optim.lr_scheduler, scheduler)(optimizer, rule)] if scheduler else []
+            schedulers = (
+                [getattr(torch.optim.lr_scheduler, scheduler)(optimizer, rule)] if scheduler else []
+            )
             run.track(model=model, optimizer=optimizer, schedulers=schedulers)
             for _ in run.steps(steps=6):
                 model.weight.sum().backward()
                 torch_kit.update(optimizer)
                 [group] = optimizer.param_groups
-                seen.append((group["lr"], group["weight_decay"], int(optimizer.state[model.weight]["step"])))
+                seen.append(
+                    (group["lr"], group["weight_decay"], int(optimizer.state[model.weight]["step"]))
+                )
                 [each.step() for each in schedulers]
 
     script(0.1, 0.5, stop_at=2), script(0.1, 0.5, stop_at=3)
@@ -112,7 +145,10 @@ def test_a_new_rate_holds_on_paddle(kit, scheduled):
     seen = []
 
     def script(lr, **settings):
-        with contextlib.suppress(SystemExit), onward.start({"lr": lr}, dir="run", **settings) as run:
+        with (
+            contextlib.suppress(SystemExit),
+            onward.start({"lr": lr}, dir="run", **settings) as run,
+        ):
             rate = kit.lib.optimizer.lr.MultiStepDecay(lr, [1]) if scheduled else lr
             optimizer = kit.optimizer("Momentum", kit.net().parameters(), rate)
             run.track(optimizer=optimizer)
@@ -146,7 +182,12 @@ def test_compiled_wrapped_and_bare_models_load_each_others_checkpoints(torch_kit
         model[0] = torch.compile(model[0], backend="eager")
         return model
 
-    forms = [lambda model: model, lambda model: torch.compile(model, backend="eager"), torch.nn.DataParallel, part_compiled]
+    forms = [
+        lambda model: model,
+        lambda model: torch.compile(model, backend="eager"),
+        torch.nn.DataParallel,
+        part_compiled,
+    ]
     for number, saved_as in enumerate(forms):
         with onward.start(dir=f"run{number}", seed=number) as run:
             run.track(model=saved_as(model := torch_kit.net()))
@@ -169,7 +210,12 @@ def test_weights_come_from_a_run_a_checkpoint_or_a_file(kit):
     _, weights = toys.train(kit, dir="source")
     state = {name: kit.tensor(value) for name, value in weights.items()}
     own = "a.pt" if kit.is_torch else "a.pdparams"
-    kit.lib.save({"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state.items()}} if kit.is_torch else state, own)
+    kit.lib.save(
+        {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state.items()}}
+        if kit.is_torch
+        else state,
+        own,
+    )
     onward.save("a.safetensors", state)
     for source in ("source", "source/checkpoints/step-00000008", own, "a.safetensors"):
         np.testing.assert_equal(starting_from(kit, source)[1], weights)
@@ -180,14 +226,24 @@ def test_weights_come_from_a_run_a_checkpoint_or_a_file(kit):
 
 
 def test_keys_that_do_not_match_are_listed(kit, capsys):
-    state = {"0.bias": kit.tensor(np.ones(16)), "4.bias": kit.tensor(np.ones(7)), "other": kit.tensor(1.0)}
+    state = {
+        "0.bias": kit.tensor(np.ones(16)),
+        "4.bias": kit.tensor(np.ones(7)),
+        "other": kit.tensor(1.0),
+    }
     onward.save("a.safetensors", state)
     with onward.start(weights="a.safetensors") as run:
         run.track(model=(model := kit.net()))
     assert kit.weights(model)["0.bias"].sum() == 16
     text = capsys.readouterr().err
-    assert all(part in text for part in ("`0.weight`", "not in the model: `other`", "4.bias: (7,) saved, (3,) here"))
-    with pytest.raises(OnwardError, match="Nothing in .* fits"), onward.start(weights="a.safetensors") as run:
+    assert all(
+        part in text
+        for part in ("`0.weight`", "not in the model: `other`", "4.bias: (7,) saved, (3,) here")
+    )
+    with (
+        pytest.raises(OnwardError, match="Nothing in .* fits"),
+        onward.start(weights="a.safetensors") as run,
+    ):
         run.track(model=kit.nn.Linear(1, 1))
 
 
@@ -205,7 +261,11 @@ def test_a_weights_file_cannot_run_code(torch_kit, name):
 
 def test_eval_only_restores_takes_no_step_and_changes_nothing(kit):
     def stored():
-        return {p: p.read_bytes() for p in Path("run").rglob("*") if p.is_file() and "eval-only" not in p.parts}
+        return {
+            p: p.read_bytes()
+            for p in Path("run").rglob("*")
+            if p.is_file() and "eval-only" not in p.parts
+        }
 
     with pytest.raises(SystemExit):
         toys.train(kit, stop_at=3)
@@ -215,6 +275,8 @@ def test_eval_only_restores_takes_no_step_and_changes_nothing(kit):
     np.testing.assert_equal(weights, kit.weights(saved))
     assert stored() == before
     folder, evaluated, taken = starting_from(kit, "run", eval_only=True)
-    np.testing.assert_equal((evaluated, taken, onward.open_run(folder).checkpoints), (weights, 0, []))
+    np.testing.assert_equal(
+        (evaluated, taken, onward.open_run(folder).checkpoints), (weights, 0, [])
+    )
     with pytest.raises(OnwardError, match="no checkpoint to evaluate"):
         onward.start(resume=folder, eval_only=True)

@@ -6,6 +6,7 @@ A fresh interpreter takes seconds to import torch, and the tests start hundreds 
 import contextlib
 import fcntl
 import gc
+import importlib.machinery
 import json
 import os
 import pathlib
@@ -25,9 +26,19 @@ def bring_up_loopback():
         fcntl.ioctl(probe, set_flags, struct.pack("16sH22x", b"lo", up_and_running))
 
 
+def hide(*packages):
+    """From now on it is as if they were not installed."""
+
+    class Finder(importlib.machinery.PathFinder):
+        @classmethod
+        def find_spec(cls, name, path=None, target=None):
+            return None if name in packages else super().find_spec(name, path, target)
+
+    sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = Finder
+
+
 def preload(framework):
-    for other in {"torch", "paddle"} - {framework}:
-        sys.modules[other] = None  # As if it were not installed.
+    hide(*{"torch", "paddle"} - {framework})
     if framework == "torch":
         import torch._dynamo
         import torch.distributed.fsdp  # noqa: F401

@@ -25,11 +25,7 @@ def named(name: str) -> Backend:
 
 
 def installed(name: str) -> bool:
-    return (
-        sys.modules[name] is not None
-        if name in sys.modules
-        else bool(importlib.util.find_spec(name))
-    )
+    return importlib.util.find_spec(name) is not None
 
 
 def imported() -> list[Backend]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onward.ground.errors import DamageError, OnwardError
 from onward.ground.folder import manifest
-from onward.run.attempt import STOP_FILE
+from onward.ground.folder.journal import STOP_FILE
 from onward.run.sources import checkpoint_at
 from onward.run.stored import open_run
 

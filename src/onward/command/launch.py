@@ -11,8 +11,9 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from onward import backends
 from onward.backends import torchrun
@@ -54,6 +55,20 @@ def run(job: Job) -> int:
     return status
 
 
+def on_ending_signals(handle: Callable[[int, object], None]) -> None:
+    """A closed terminal counts as TERM, except under `nohup`."""
+    for number in ENDING:
+        signal.signal(number, handle)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda _, frame: handle(signal.SIGTERM, frame))
+
+
+def wait_heeding_signals(futures: Sequence[concurrent.futures.Future[Any]]) -> None:
+    """A signal may land on another thread, and its handler runs only when this one wakes."""
+    while concurrent.futures.wait(futures, 0.1).not_done:
+        pass
+
+
 def _attempt(job: Job, folder: Path) -> tuple[int, bool]:
     os.environ[launch.FOLDER] = str(folder)
     options = [f"--nproc-per-node={job.ranks}", f"--log-dir={folder / 'agent'}", *job.nodes]
@@ -82,22 +97,17 @@ def _attempt(job: Job, folder: Path) -> tuple[int, bool]:
         pids = [int(path.name[4:]) for path in folder.glob("pid-*")]
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(
-                    pid, signal.SIGKILL if again else number if number in ENDING else signal.SIGTERM
-                )
+                os.kill(pid, signal.SIGKILL if again else number)
         if again or len(pids) < job.ranks:  # Those that have not started yet end with this process.
             os._exit(128 + number)
 
-    hangup = signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN  # Ignored under `nohup`.
-    for number in (*ENDING, *([signal.SIGHUP] if hangup else [])):
-        signal.signal(number, pass_on)
+    on_ending_signals(pass_on)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         if backends.installed("torch"):
             agent = pool.submit(torchrun.launch, options, command)
         else:
             agent = pool.submit(_without_torch, job.ranks, command)
-        while concurrent.futures.wait([agent], 0.1).not_done:
-            pass  # A signal may land on another thread, and its handler waits for this one.
+        wait_heeding_signals([agent])
     return _verdict(agent.result(), folder, received), bool(received)
 
 

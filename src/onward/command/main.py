@@ -18,6 +18,24 @@ app = typer.Typer(
 )
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Place = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL.")]
+Places = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[RUN]...", help="Runs, or folders of them. By default, runs."),
+]
+Script = Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGUMENTS]...")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on while the run is live.")]
+Ranks = Annotated[
+    int, typer.Option("--ranks", "-n", "--nproc-per-node", min=1, help="Ranks on a machine.")
+]
+Slurm = Annotated[
+    bool, typer.Option("--slurm", help="Submit to SLURM, and requeue when the time is up.")
+]
+Sbatch = Annotated[
+    list[str] | None,
+    typer.Option("--sbatch", metavar="NAME=VALUE", help="An option of sbatch, such as time=90."),
+]
 _REST_IS_THE_SCRIPTS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
 
@@ -56,11 +74,11 @@ def new(
     context_settings=_REST_IS_THE_SCRIPTS, epilog="Example: onward run -n 4 train.py lr=1e-3"
 )
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGUMENTS]...")],
-    ranks: Annotated[
-        int, typer.Option("--ranks", "-n", "--nproc-per-node", min=1, help="Ranks on this machine.")
-    ] = 1,
+    command: Script,
+    ranks: Ranks = 1,
     restarts: Annotated[int, typer.Option(min=0, help="Times to go on after a failure.")] = 0,
+    slurm: Slurm = False,
+    sbatch: Sbatch = None,
     nnodes: Annotated[str | None, _node_option("their number.")] = None,
     node_rank: Annotated[str | None, _node_option("this one's number, from 0.")] = None,
     master_addr: Annotated[str | None, _node_option("the address of number 0.")] = None,
@@ -74,6 +92,13 @@ def run(
     """Run a script on several ranks. The exit status is 75 if the run is paused."""
     from onward.command import launch
 
+    if slurm or sbatch:
+        from onward.command.slurm import submit
+
+        submit(
+            [command], ranks, restarts, [*([f"nodes={nnodes}"] if nnodes else []), *(sbatch or [])]
+        )
+        return
     given = {"nnodes": nnodes, "node-rank": node_rank, "master-addr": master_addr}
     given |= {"master-port": master_port, "rdzv-backend": rdzv_backend, "rdzv-id": rdzv_id}
     given |= {"rdzv-endpoint": rdzv_endpoint, "rdzv-conf": rdzv_conf, "local-addr": local_addr}
@@ -106,13 +131,167 @@ def stop(folder: RunFolder) -> None:
 
 
 @app.command(epilog="Example: onward verify runs/config-3fa2c1d9")
-def verify(
-    folder: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL.")],
-) -> None:
+def verify(folder: Place) -> None:
     """Check every file of a run against its checksum. The exit status is 1 if any is damaged."""
     from onward.command.care import verify
 
     raise typer.Exit(0 if verify(folder) else 1)
+
+
+@app.command(
+    context_settings=_REST_IS_THE_SCRIPTS,
+    epilog="Example: onward sweep -j 4 train.py lr=0.1,0.01 seed=0,1,2",
+)
+def sweep(
+    command: Script,
+    jobs: Annotated[
+        int | None,
+        typer.Option(
+            "--jobs", "-j", min=1, help="Runs at a time. By default, one for each GPU or core."
+        ),
+    ] = None,
+    devices: Annotated[str | None, typer.Option(help="GPUs such as 0,1, or cpu.")] = None,
+    ranks: Ranks = 1,
+    slurm: Slurm = False,
+    sbatch: Sbatch = None,
+) -> None:
+    """Run a script for each combination of values. The same command continues the rest."""
+    from onward.command.slurm import submit
+    from onward.command.sweep import grid, sweep
+
+    if not slurm and not sbatch:
+        raise typer.Exit(sweep(command, ranks, jobs, devices))
+    limit = [f"array_parallelism={jobs}"] if jobs else []
+    submit([words for _, words in grid(command)], ranks, 0, [*limit, *(sbatch or [])])
+
+
+@app.command(
+    context_settings=_REST_IS_THE_SCRIPTS, epilog="Example: onward check -n 3 train.py epochs=1"
+)
+def check(
+    command: Script,
+    steps: Annotated[int, typer.Option(min=2, help="Steps to run. The stop is halfway.")] = 6,
+    ranks: Annotated[
+        int, typer.Option("--ranks", "-n", min=1, help="Check on these, and moved to one.")
+    ] = 1,
+) -> None:
+    """Test in scratch folders that a script resumes exactly. The exit status is 1 if not."""
+    from onward.command.check import check
+
+    raise typer.Exit(0 if check(command, steps, ranks) else 1)
+
+
+@app.command(epilog="Example: onward replay runs/config-3fa2c1d9 --step 4121 --each")
+def replay(
+    folder: Place,
+    step: Annotated[int, typer.Option(min=1, help="As in the metrics, counted from 1.")],
+    each: Annotated[bool, typer.Option("--each", help="Also take each sample alone.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Stop in pdb there, on one rank.")] = False,
+    ranks: Annotated[
+        int | None, typer.Option("--ranks", "-n", min=1, help="By default, as it ran.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Take one step again in a scratch folder, and print its samples and values."""
+    from onward.command.replay import replay
+
+    replay(folder, step, ranks, debug, each, json)
+
+
+@app.command(epilog="Example: onward ls --where 'lr<0.01' --sort -test/accuracy")
+def ls(
+    places: Places = None,
+    where: Annotated[
+        list[str] | None, typer.Option("--where", "-w", help="Such as status=paused or 'loss<0.1'.")
+    ] = None,
+    sort: Annotated[
+        str, typer.Option(help="A key or a metric. A leading - reverses it.")
+    ] = "updated",
+    seeds: Annotated[
+        bool, typer.Option("--seeds", help="Group runs that differ only by seed.")
+    ] = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    json: Json = False,
+) -> None:
+    """List runs, with the config keys that differ and the latest and best metrics."""
+    from onward.command.views.listing import ls
+
+    ls(places or ["runs"], where or [], sort, seeds, "json" if json else "csv" if csv else "table")
+
+
+@app.command(epilog="Example: onward show runs/config-3fa2c1d9")
+def show(folder: Place, json: Json = False) -> None:
+    """Show a run's attempts and checkpoints, why it stopped, and how to continue it."""
+    from onward.command.views.show import show
+
+    show(folder, json)
+
+
+@app.command(epilog="Example: onward logs -f runs/config-3fa2c1d9")
+def logs(
+    folder: Place,
+    follow: Follow = False,
+    rank: Annotated[list[int] | None, typer.Option(help="Only this rank.")] = None,
+    json: Json = False,
+) -> None:
+    """Print the logs of all ranks, merged by time."""
+    from onward.command.views.logs import logs
+
+    logs(folder, rank or [], follow, json)
+
+
+@app.command(epilog="Example: onward diff runs/config-3fa2c1d9 runs/config-77b0e412")
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A")],
+    b: Annotated[str, typer.Argument(metavar="B")],
+    json: Json = False,
+) -> None:
+    """Compare two runs: config, versions, code, and the first step at which their values part."""
+    from onward.command.views.show import diff
+
+    diff((a, b), json)
+
+
+@app.command(epilog="Example: onward plot runs/config-* -m loss --log --follow")
+def plot(
+    places: Places = None,
+    metric: Annotated[
+        list[str] | None, typer.Option("--metric", "-m", help="A name or a glob pattern.")
+    ] = None,
+    log: Annotated[bool, typer.Option("--log", help="Use a log scale.")] = False,
+    follow: Follow = False,
+    json: Json = False,
+) -> None:
+    """Draw curves in the terminal."""
+    from onward.command.views.plot import Options, plot
+
+    plot(places or ["runs"], Options(metric or [], log, follow, json))
+
+
+@app.command(epilog="Example: onward report runs/config-* -o report.html")
+def report(
+    places: Places = None,
+    output: Annotated[Path, typer.Option("--output", "-o")] = Path("report.html"),
+) -> None:
+    """Write one HTML file that works offline, with curves, differences and pictures."""
+    from onward.command.views.report import report
+
+    report(places or ["runs"], output)
+
+
+@app.command(epilog="Example: onward export runs/config-3fa2c1d9 --model ema -o ema.safetensors")
+def export(
+    folder: Place,
+    output: Annotated[Path | None, typer.Option("--output", "-o")] = None,
+    step: Annotated[
+        str | None, typer.Option(help="best, last or a number. By default the best, if any.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="The name that it was tracked under.")] = None,
+) -> None:
+    """Write a model's weights as one plain safetensors file."""
+    from onward.command.export import export
+
+    export(folder, output, step, model)
 
 
 def main() -> None:

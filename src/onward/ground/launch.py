@@ -8,6 +8,7 @@ FOLDER = "_ONWARD_LAUNCH"
 STORE = "_ONWARD_STORE"  # Set when all ranks are on one machine, and can meet in a file.
 SUBMISSION = "_ONWARD_SUBMISSION"
 RESTARTS = "_ONWARD_RESTARTS"
+PROBE = "_ONWARD_PROBE"  # What `onward check` or `onward replay` wants to know, as JSON.
 FAILURE = "first-failure"
 
 

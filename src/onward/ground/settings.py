@@ -68,9 +68,15 @@ def _place(value: Any) -> Path | str:
     return value if isinstance(value, str) and "://" in value else _path(value)
 
 
+def _mirror(value: Any) -> Path | str | None:
+    return None if str(value).lower() in ("false", "off", "none") else _place(value)
+
+
 def _duration(value: Any) -> float:
-    """A bare number is seconds."""
+    """A bare number is seconds, and 0 is no limit."""
     with contextlib.suppress(ValueError):
+        if str(value).lower() in ("0", "false", "off", "none"):
+            return 0
         return _interval(f"{value}s" if str(value)[-1:].isdigit() else value).seconds
     raise ValueError("a duration such as 30s, 10m or 1h30m")
 
@@ -135,7 +141,7 @@ SETTINGS = {
     "stop_at": Setting(_whole(0), "STEP", "save and exit once this many steps are finished"),
     "time_limit": Setting(_duration, "TIME", "save and exit before this much time has passed"),
     "timeout": Setting(_duration, "TIME", "end the job after this long without progress"),
-    "mirror": Setting(_place, "URL", "a folder or URL under which the run is copied"),
+    "mirror": Setting(_mirror, "URL", "a folder or URL under which the run is copied"),
     "exact": Setting(_flag, "", "the same bits on any number of ranks"),
     "checkpoint_every": Setting(_interval, "N", "steps, or a duration, between checkpoints (10m)"),
     "keep": Setting(_whole(1), "N", "how many checkpoints to keep, besides the best (3)"),
@@ -143,6 +149,7 @@ SETTINGS = {
     "log_every": Setting(_interval, "N", "steps, or a duration, between flushes of the log (1s)"),
     "ignore": Setting(_keys, "KEYS", "config keys that do not change the result"),
     "framework": Setting(_framework, "NAME", "torch or paddle, if the script imports both"),
+    "tensorboard": Setting(_flag, "", "also write the metrics for TensorBoard"),
     "verbose": Setting(_flag, "", "show debug messages"),
 }
 
@@ -168,6 +175,7 @@ class Settings:
     log_every: Interval = Interval(seconds=1)  # noqa: RUF009
     ignore: tuple[str, ...] = ()
     framework: str | None = None
+    tensorboard: bool = False
     verbose: bool = False
 
 

@@ -17,6 +17,7 @@ from onward.ground.config.secrets import Secrets
 from onward.ground.config.write import to_yaml
 from onward.ground.errors import OnwardError, if_uncaught
 from onward.ground.folder import provenance
+from onward.ground.folder.journal import STOP_FILE, continuation
 from onward.ground.folder.mirror import Mirror
 from onward.ground.settings import Settings
 from onward.ranks import exchange, world
@@ -28,7 +29,6 @@ from onward.run.claim import Claim
 
 logger = logging.getLogger("onward")
 
-STOP_FILE = "stop"
 _FOR_ONE_LAUNCH = ("resume", "fresh", "eval_only", "stop_at")
 _MIRROR_SECONDS = 20.0  # When the job is being ended, and has about 30.
 
@@ -210,14 +210,3 @@ def _command() -> list[str]:
         if world.is_distributed()
         else ["python", *words]
     )
-
-
-def continuation(command: list[str]) -> list[str]:
-    """A command without the flags that would keep it from going on."""
-    pairs = zip(["", *command], command, strict=False)
-    one_off = ("--fresh", "--stop-at", "--stop_at", "onward.fresh", "onward.stop_at")
-    return [
-        w
-        for before, w in pairs
-        if w.partition("=")[0] not in one_off and before not in one_off[1:3]
-    ]

@@ -199,4 +199,5 @@ def _weights_in(tracked: Tracked) -> Record:
         buffers = backends.owner_of_model(model, "track").training.buffers(model)
         wanted |= set(map(_identity, weights_of(model))) - set(map(_identity, buffers))
     tensors = tracked.flat()[1] if wanted else {}
+    tensors = {key: x for key, x in tensors.items() if 0 not in x.shape}  # These have no identity.
     return Record.of_flat(None, {key: x for key, x in tensors.items() if _identity(x) in wanted})

@@ -32,6 +32,11 @@ class Phase:
     def epoch_of(self, step: int) -> int:
         return (step + self.offset) // self.per_epoch if self.per_epoch else self.first_epoch
 
+    def samples_of(self, loader: Loader | None, step: int) -> list[int] | None:
+        if loader is None or loader.stream is not None:
+            return None
+        return list(loader.indices(step + self.offset).tolist())
+
 
 def whole_number(name: str, value: Any) -> int:
     with contextlib.suppress(TypeError):

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from onward.ground.folder.metrics import Row
+from onward.ground.folder.metrics import Row, spelt
 from onward.parts.metrics.entries import Entry, in_order, rows_of
 from onward.parts.metrics.log import MetricLog
 from onward.ranks import world
 
 logger = logging.getLogger("onward")
 
+START = {"bytes": 0, "last": {"step": -1}, "latest": {}}
 _CHECK_SECONDS = 60.0
 
 
@@ -21,14 +22,15 @@ class Reporter:
         self.samples_of: Callable[[int], list[int] | None] = lambda step: None
         self._log, self._check_weights = log, check_weights
         self._last: dict[str, Any] = {"step": -1}  # What the file has for its latest step.
+        self.latest: Row = {}  # The last value of each name.
         self._checked_at: float | None = None
 
     def position(self) -> dict[str, Any]:
         """For a checkpoint, to rewind the file to."""
-        return {"bytes": self._log.size, "last": self._last}
+        return {"bytes": self._log.size, "last": self._last, "latest": self.latest}
 
     def rewound(self, position: dict[str, Any]) -> None:
-        self._last = position["last"]
+        self._last, self.latest = position["last"], dict(position["latest"])
 
     def write(self, by_rank: list[list[Entry]], *, in_loop: bool) -> tuple[list[Row], str]:
         """Write all ranks' entries, and give their rows and the line for the screen."""
@@ -37,14 +39,15 @@ class Reporter:
         if not in_loop:  # An evaluation after the loop often repeats that of its last step.
             news = (self._news_in(row) for row in rows)
             written = [row for row in news if len(row) > 1]
+        latest: Row = {}
+        for row in written:
+            latest.update(row)
+        self.latest.update((name, spelt(value)) for name, value in latest.items())
         for row in written[-64:]:
-            if row["step"] == written[-1]["step"]:
+            if row["step"] == latest["step"]:
                 earlier = self._last if self._last["step"] == row["step"] else {}
-                self._last = {
-                    **earlier,
-                    **{k: repr(v) for k, v in row.items()},
-                    "step": row["step"],
-                }
+                texts = {name: repr(value) for name, value in row.items()}
+                self._last = {**earlier, **texts, "step": row["step"]}
         if world.is_main() and (found := self._log.write(written)):
             self._not_finite(*found, in_loop, rows[-1]["step"])
         return rows, self._log.summarize(entries, by_rank[world.rank()])

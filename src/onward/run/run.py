@@ -13,6 +13,7 @@ from onward.ground import at_exit
 from onward.ground.config.invocation import Invocation
 from onward.ground.errors import OnwardError
 from onward.parts.data.loader import Loader
+from onward.parts.metrics.images import write_image
 from onward.parts.metrics.log import MetricLog
 from onward.ranks import exchange, world
 from onward.ranks.seeding import Seeder
@@ -136,16 +137,27 @@ class Run:
         self._evaluated.add(loader)
         return evaluation
 
+    def log_image(self, name: str, image: Any) -> None:
+        """Write a picture to `media/NAME/`, under the current step. Only rank 0's is kept.
+
+        It may be [H, W], [C, H, W], [H, W, C] or a batch of those, which becomes a grid; or a
+        Pillow image or a Matplotlib figure. Floats outside 0 to 1 are scaled to fit.
+        """
+        replayed = self._keeper.checkpoint is not None and not self._context.settings.eval_only
+        if world.is_main() and not replayed:
+            apart = self.resumed and self._context.settings.eval_only
+            write_image(self.dir / ("eval-only" if apart else "media"), name, self.log.step, image)
+
     def save(self) -> None:
         """Take a checkpoint at the end of this step; if only some ranks call, within a few."""
-        self._loop.wishes.save = True
+        self._loop.commits.wishes.save = True
 
     def stop(self, reason: str = "the script asked to") -> None:
         """End training at the end of this step. If only some ranks call, within a few steps.
 
         The run counts as finished: later loops take no step, and the code after them runs.
         """
-        self._loop.wishes.stop = str(reason) or "the script asked to"
+        self._loop.commits.wishes.stop = str(reason) or "the script asked to"
 
     def close(self) -> None:
         """End the attempt, as leaving `with` does. In `finally`, it sees any exception."""
@@ -158,12 +170,12 @@ class Run:
         self._close(error)
 
     def _at_exit(self) -> None:
-        self._close(at_exit.uncaught() or self._loop.paused or self._attempt.signals.raised)
+        self._close(at_exit.uncaught() or self._loop.commits.paused or self._attempt.signals.raised)
 
     def _give_way(self) -> None:
         """Another run starts, as when a notebook's cell is run again."""
         cut_short = self._loop.left or self._loop.current or self._keeper.checkpoint
-        self._close(self._loop.paused or (SystemExit() if cut_short else None))
+        self._close(self._loop.commits.paused or (SystemExit() if cut_short else None))
 
     def _close(self, error: BaseException | None) -> None:
         if Run.open is not self:
@@ -171,7 +183,7 @@ class Run:
         loop, attempt = self._loop, self._attempt
         if steps := self._steps and self._steps():
             steps.close()
-        error = error or loop.paused or attempt.signals.raised
+        error = error or loop.commits.paused or attempt.signals.raised
         if (
             isinstance(error, SystemExit)
             and not error.code
@@ -192,14 +204,14 @@ class Run:
                 if error is None:
                     outcome = (
                         "evaluated" if self._context.settings.eval_only else "finished",
-                        loop.stopped,
+                        loop.commits.stopped,
                     )
                 else:
-                    outcome = attempt.report(error, agreed=error is loop.paused)
+                    outcome = attempt.report(error, agreed=error is loop.commits.paused)
                 loop.close(failed=outcome[0] == "crashed")
                 for loader in self._evaluated:
                     loader.close()
-                attempt.end(*outcome, together=error is None or error is loop.paused)
+                attempt.end(*outcome, together=error is None or error is loop.commits.paused)
 
     def _finish(self) -> None:
         self._loop.finish()
@@ -208,4 +220,6 @@ class Run:
             if all(unread) and not self._context.settings.eval_only:
                 logger.warning("%s", unread[0])
             if not self._context.settings.eval_only:
-                logger.info("Finished at step %d. The run is in %s.", self._loop.step, self.dir)
+                logger.info(
+                    "Finished at step %d. The run is in %s.", self._loop.commits.step, self.dir
+                )

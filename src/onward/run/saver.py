@@ -144,7 +144,9 @@ class Saver:
         self.latest = self._store.publish(manifest)
         attempt.saved_step = manifest["step"]
         self._store.rotate(self._keep, [manifest["best"]["step"]] if manifest["best"] else [])
-        attempt.journal.update(step=manifest["step"])
+        attempt.journal.update(
+            step=manifest["step"], best=manifest["best"], latest=manifest["metrics"]["latest"]
+        )
         logger.debug("Saved %s.", self.latest.path)
         if attempt.mirror is not None:
             attempt.mirror.soon()
@@ -175,6 +177,7 @@ class Saver:
             except OSError as error:
                 raise CheckpointError(f"Cannot mark {latest.path} as the best: {error}.") from error
             self._store.rotate(self._keep, [latest.step])
+            self._attempt.note(best=best)
 
     def wait(self) -> None:
         """Until the write in the background is over. Raises what it raised."""

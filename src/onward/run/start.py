@@ -23,6 +23,7 @@ from onward.ground.version import __version__
 from onward.parts.checkpoints.store import Checkpoint, Store
 from onward.parts.data import split
 from onward.parts.metrics.log import MetricLog
+from onward.parts.metrics.tensorboard import TensorBoard
 from onward.parts.sync.exact import ExactReplicas
 from onward.parts.sync.replicas import Replicas
 from onward.ranks import exchange, seeding, world
@@ -127,6 +128,10 @@ def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) ->
         context, checkpoint, weights_at(weights) if weights and not checkpoint else None
     )
     attempt.record_start(checkpoint.step if checkpoint else 0, environment)
+    if settings.tensorboard and world.is_main() and not settings.eval_only:
+        events = TensorBoard(folder / "tensorboard", checkpoint.step + 1 if checkpoint else 0)
+        undo.callback(events.close)
+        context.log.forward_to(events)
     loop = Loop(context, attempt, keeper, started)
     context.seed("start")
     if config is None or (isinstance(config, Mapping) and not isinstance(config, Config)):

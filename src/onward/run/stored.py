@@ -2,6 +2,7 @@
 
 import functools
 import os
+import posixpath
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from onward.ground.errors import CheckpointError, DamageError, OnwardError, list
 from onward.ground.folder import lock, manifest, remote
 from onward.ground.folder.journal import Journal
 from onward.ground.folder.metrics import Row, decode_rows
-from onward.ground.storage import GrowingFile, Location, is_url
+from onward.ground.storage import PARTS, GrowingFile, Location, is_url
 
 
 class StoredRun:
@@ -21,7 +22,8 @@ class StoredRun:
     def __init__(self, place: str | os.PathLike[str]) -> None:
         self.dir: Path | str = str(place).rstrip("/") if is_url(place) else Path(place).expanduser()
         self._remote = remote.RemoteRun(Location(self.dir)) if isinstance(self.dir, str) else None
-        self.journal()
+        self.name = posixpath.basename(os.path.abspath(self.dir))
+        self.opened_with = self.journal()
 
     def journal(self) -> dict[str, Any]:
         """The content of `run.json`."""
@@ -46,19 +48,44 @@ class StoredRun:
     @property
     def status(self) -> str:
         """`running`, `paused`, `crashed`, `finished` or `evaluated`."""
-        status = str(self.journal()["status"])
-        dead = status == "running" and not self._remote and not lock.is_held(Path(self.dir))
-        return "crashed" if dead else status
+        return self.status_in(self.journal())
+
+    def status_in(self, journal: dict[str, Any]) -> str:
+        """A job that was killed could not write that down."""
+        dead = (
+            journal["status"] == "running" and not self._remote and not lock.is_held(Path(self.dir))
+        )
+        return "crashed" if dead else str(journal["status"])
 
     @property
     def metrics(self) -> list[Row]:
         """The rows of `metrics.jsonl`, such as `{"step": 120, "loss": 0.31}`."""
+        return decode_rows(self.read(remote.METRICS), f"{self.dir}/{remote.METRICS}")
+
+    def read(self, name: str, start: int = 0) -> bytes:
+        """A file of the run from byte `start`, from the end if negative. Empty if absent."""
         if self._remote is not None:
-            return decode_rows(
-                GrowingFile(self._remote.place / remote.METRICS).read(), remote.METRICS
+            return GrowingFile(self._remote.place / name).read()[start:]
+        try:
+            with open(os.path.join(self.dir, name), "rb") as file:
+                file.seek(start if start >= 0 else max(0, os.fstat(file.fileno()).st_size + start))
+                return file.read()
+        except FileNotFoundError:
+            return b""
+
+    def files(self, folder: str) -> list[str]:
+        """The names of the files under one of the run's folders, for `read`."""
+        if self._remote is not None:
+            names = {
+                name.partition(f"{PARTS}/")[0] for name in (self._remote.place / folder).files()
+            }
+        else:
+            root = Path(self.dir, folder)
+            found = (
+                path for path in root.rglob("[!.]*") if path.is_file() and not path.is_symlink()
             )
-        path = Path(self.dir, remote.METRICS)
-        return decode_rows(path.read_bytes(), path) if path.exists() else []
+            names = {path.relative_to(root).as_posix() for path in found}
+        return sorted(f"{folder}/{name}" for name in names)
 
     @property
     def checkpoints(self) -> list[int]:

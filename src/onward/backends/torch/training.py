@@ -181,7 +181,6 @@ class _Holder(nn.Module):
         self.model = model
         # DDP acts only once a gradient arrives, and on some rank the loss may not reach the model.
         first = next(p for p in model.parameters() if p.requires_grad)
-        # The second is never used, or DDP would advise users to turn off what a resume needs.
         self.anchor = nn.ParameterList([nn.Parameter(first.new_zeros(())) for _ in range(2)])
 
     def forward(self, loss: Tensor) -> Tensor:
@@ -208,6 +207,9 @@ class _Reducer:
 
     def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
         with torch.enable_grad():
+            # With no parameter outside the loss's graph, DDP advises users to turn off what a
+            # resume needs. With one that has no gradient, it waits for the GPU. So have one with.
+            self._ddp.module.anchor[1].real.backward()
             armed: Tensor = self._ddp(loss)
         return armed
 

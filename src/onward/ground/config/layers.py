@@ -80,9 +80,7 @@ class Layers:
         }
         # The arguments of one class mean nothing to another.
         replaces = self._deletes(directives, node) or not isinstance(below, Section)
-        if replaces or (
-            node.tagged and below.get("_target_") != node["_target_"]
-        ):
+        if replaces or (node.tagged and below.get("_target_") != node["_target_"]):
             below = Section()
         target: Section = below
         for key, names in directives.items():

@@ -106,11 +106,12 @@ class Secrets:
             return MISSING
         if not isinstance(value, str):
             return value
+        value = self.scrub(value)
         for name in re.findall(r"\$\{(?:oc\.env:)?([\w.]+)", origin.text or ""):
-            for secret in sorted(self._own, key=len, reverse=True):  # Short ones too.
-                if secret in value and _under_secret_key(tuple(name.split(".")), secret):
+            for secret in sorted(self._own):  # A short one, brought here by a reference.
+                if _under_secret_key(tuple(name.split(".")), secret):
                     value = value.replace(secret, MISSING)
-        return self.scrub(value)
+        return value
 
 
 def _under_secret_key(path: KeyPath, value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import glob
 import itertools
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -114,7 +113,3 @@ def changes_since(
             "Add --resume to continue that run with the new code, or --fresh to start again."
         )
     return [*differences, *(f"{name} was edited" for name in edited)]
-
-
-def is_set_aside(folder: Path) -> bool:
-    return bool(re.search(r"\.old-\d+$", folder.name))

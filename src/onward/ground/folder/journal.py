@@ -14,6 +14,7 @@ from onward.ground.folder.identity import Identity
 
 FORMAT = 1
 NAME = "run.json"
+STOP_FILE = "stop"  # `onward stop` makes it.
 
 
 def now() -> str:
@@ -53,7 +54,9 @@ class Journal:
     def new(cls, folder: Path, identity: Identity) -> "Journal":
         entries = {"format": FORMAT, "id": uuid.uuid4().hex, "status": "running", "reason": None}
         more = {"step": 0, "steps": None, "identity": dataclasses.asdict(identity), "weights": None}
-        return cls(folder, {**entries, **more, "code": {}, "attempts": []})
+        return cls(
+            folder, {**entries, **more, "best": None, "latest": {}, "code": {}, "attempts": []}
+        )
 
     @property
     def identity(self) -> Identity:
@@ -79,3 +82,14 @@ class Journal:
         with self._lock:
             self.attempts[-1].update(ended=now(), status=status, reason=reason, to_step=step)
             self.update(status=status, reason=reason, step=step)
+
+
+def continuation(command: list[str]) -> list[str]:
+    """A command without the flags that would keep it from going on."""
+    pairs = zip(["", *command], command, strict=False)
+    one_off = ("--fresh", "--stop-at", "--stop_at", "onward.fresh", "onward.stop_at")
+    return [
+        w
+        for before, w in pairs
+        if w.partition("=")[0] not in one_off and before not in one_off[1:3]
+    ]

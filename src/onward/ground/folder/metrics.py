@@ -16,7 +16,8 @@ _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _ENCODER = msgspec.json.Encoder()
 
 
-def _spelt(value: Any) -> Any:
+def spelt(value: Any) -> Any:
+    """A logged value as JSON can hold it."""
     if type(value) is float and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     return value.encode(errors="backslashreplace").decode() if type(value) is str else value
@@ -29,7 +30,7 @@ def encode_rows(rows: list[Row]) -> tuple[bytes, bool]:
             return lines, False
     except UnicodeEncodeError:
         pass
-    return _ENCODER.encode_lines([{k: _spelt(v) for k, v in row.items()} for row in rows]), True
+    return _ENCODER.encode_lines([{k: spelt(v) for k, v in row.items()} for row in rows]), True
 
 
 def decode_rows(content: bytes, source: object) -> list[Row]:

@@ -121,7 +121,7 @@ class Mirror:
             inside = Path(folder).relative_to(self._folder)
             folders[:] = [f for f in folders if f[0] != "." and (inside / f) != Path("checkpoints")]
             names += [(inside / name).as_posix() for name in found if name[0] != "."]
-        return [name for name in names if name not in (journals.NAME, "stop")]
+        return [name for name in names if name not in (journals.NAME, journals.STOP_FILE)]
 
     def _send_whole(self, name: str) -> None:
         try:

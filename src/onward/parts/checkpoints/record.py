@@ -88,8 +88,8 @@ class Record:
         tensor = maker.from_numpy(array.copy() if copy else array, dtype)
         return maker.move(tensor, device) if "device" in node and device is not None else tensor
 
-    def write(self, path: Path) -> None:
-        """Neither atomic nor synced: that is the caller's part."""
+    def write(self, path: Path, metadata: dict[str, str] | None = None) -> None:
+        """Neither atomic nor synced: that is the caller's part. `metadata` replaces our own."""
         specs, disguised = {}, {}
         for key, (dtype, array) in self.tensors.items():
             if dtype not in _NATIVE:  # Such as complex128, text and dates, which go as bytes.
@@ -107,7 +107,9 @@ class Record:
         path.touch()
         mode = path.stat().st_mode  # As the umask has it. safetensors would leave 0600.
         try:
-            safetensors.serialize_file(specs, path, {"onward": head, "onward.tree": self.tree})
+            safetensors.serialize_file(
+                specs, path, metadata or {"onward": head, "onward.tree": self.tree}
+            )
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from None
         path.chmod(mode)

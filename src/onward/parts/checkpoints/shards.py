@@ -36,22 +36,54 @@ class Pieces:
 def state_of(records: list[Record], ops: Tensors, *, copy: bool, device: Any = None) -> Any:
     """The first record's state, with `Pieces` from all the records for each sharded tensor."""
     first = records[0]
-    parts: dict[str, list[tuple[Sequence[int], Array]]] = {}
-    for record in records if first.is_sharded else ():
-        nodes: list[dict[str, Any]] = []
-        json.loads(record.tree, object_hook=nodes.append)
-        for node in nodes:
-            if "offset" in node:
-                part = node["offset"], record.tensors[node["tensor"]][1]
-                parts.setdefault(node["tensor"], []).append(part)
+    trees, shard_nodes = zip(*map(_parsed, records), strict=True)
+    # Matched by their place in the tree. A rank whose shard is empty cannot see that it is tied.
+    parts = {id(nodes[0]): _parts(nodes, records) for nodes in zip(*shard_nodes, strict=True)}
 
     def leaf(node: dict[str, Any]) -> Any:
         if "offset" not in node:
             return first.leaf(node, ops, copy, device)
-        key = node["tensor"]
-        return Pieces(tuple(node["shape"]), first.tensors[key][0], ops, parts[key])
+        return Pieces(tuple(node["shape"]), first.tensors[node["tensor"]][0], ops, parts[id(node)])
 
-    return unflatten(json.loads(first.tree), leaf)
+    return unflatten(trees[0], leaf)
+
+
+def _parsed(record: Record) -> tuple[Any, list[dict[str, Any]]]:
+    """The tree, and those of its nodes that are shards."""
+    nodes = []
+
+    def note(node: dict[str, Any]) -> dict[str, Any]:
+        if "offset" in node:
+            nodes.append(node)
+        return node
+
+    return json.loads(record.tree, object_hook=note if record.is_sharded else None), nodes
+
+
+def whole_arrays(records: list[Record]) -> dict[str, tuple[str, Array]]:
+    """A model's tensors by name, each with its type, whole and with no framework."""
+    trees, shard_nodes = zip(*map(_parsed, records), strict=True)
+    groups, first, found = (
+        {id(nodes[0]): nodes for nodes in zip(*shard_nodes, strict=True)},
+        records[0],
+        {},
+    )
+    for name, node in next(iter(trees[0].values())):
+        if isinstance(node, dict) and "tensor" in node:
+            dtype, array = first.tensors[node["tensor"]]
+            if "offset" in node:
+                parts = _parts(groups[id(node)], records)
+                pieces = Pieces(tuple(node["shape"]), array.dtype.name, backends.arrays, parts)
+                array = pieces.region([0] * array.ndim, pieces.shape)
+            found[name] = dtype, array
+    return found
+
+
+def _parts(
+    nodes: Sequence[dict[str, Any]], records: list[Record]
+) -> list[tuple[Sequence[int], Array]]:
+    pairs = zip(nodes, records, strict=True)
+    return [(node["offset"], record.tensors[node["tensor"]][1]) for node, record in pairs]
 
 
 def is_sharded(value: Any) -> bool:

@@ -38,8 +38,8 @@ class Stream:
 
     def _reader(self, seed: int, epoch: int, name: str = "") -> "_Reader":
         collate = self._collate_fn or backends.current_tensors().collate
-        key = f"{name}/{world.rank() if self.sharded else ''}"
-        return _Reader(self.dataset, collate, Seeder(seed), key, epoch)
+        # The same draws on all ranks, or a shuffle before the dataset's sharding would overlap.
+        return _Reader(self.dataset, collate, Seeder(seed), name, epoch)
 
     def steps(
         self,
@@ -58,6 +58,7 @@ class Stream:
         )
         count = cuts[-1].stop if self.sharded else sum(sizes)
         reader = self._reader(seed, self.position["epoch"])
+        reader.to_sketch = min(sizes) if self.sharded else count
         taken, state = self.position["taken"], self.position["state"]
         # A replay takes the same blocks as the first time, since each was seeded by its place.
         replay = [taken % count, *[count] * (taken // count)] if taken and state is None else []
@@ -133,7 +134,7 @@ class _Reader:
         self._epoch, self._taken = epoch, 0
         self._state: Any = None
         self._samples: Iterator[Any] | None = None
-        self._sketched = False
+        self.to_sketch = 0  # How many of the next samples to compare with other ranks'.
 
     def resume(self, taken: int, state: Any) -> None:
         self._taken, self._state = taken, copy.deepcopy(state)
@@ -168,6 +169,7 @@ class _Reader:
             return None
         stateful = hasattr(self._dataset, "state_dict")
         state = copy.deepcopy(self._dataset.state_dict()) if stateful else None
-        sketch, self._sketched = None if self._sketched else fingerprint(samples), True
+        sketch = fingerprint(samples[: self.to_sketch]) if self.to_sketch else None
+        self.to_sketch = 0
         position = {"epoch": self._epoch, "taken": self._taken, "state": state}
         return [self.collate(samples[cut], moment) for cut, moment in cuts], position, sketch

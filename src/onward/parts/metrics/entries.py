@@ -75,6 +75,11 @@ class Recorder:
         current = itertools.takewhile(lambda e: e[0] == self.step, reversed(self._entries))
         return any(name in entry[4] for entry in current)
 
+    def peek(self) -> list[Entry]:
+        """The current step's entries, which stay where they are."""
+        self._entries = self.drain()
+        return [entry for entry in self._entries if entry[0] == self.step]
+
     def drain(self) -> list[Entry]:
         """What was logged since the last time. This waits for the device."""
         entries, self._entries = self._entries, []

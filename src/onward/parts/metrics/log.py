@@ -1,8 +1,10 @@
 """`MetricLog`: named values by step."""
 
+import itertools
 import logging
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,8 @@ class MetricLog(Recorder):
         self.latest: dict[str, Any] = {}  # The means of the last window.
         self.size = 0  # Of the file, in bytes.
         self._every = every
+        self._trackers: dict[Callable[[int, dict[str, Any]], object], bool] = {}  # Has it failed?
+        self._writes = path is None and world.is_main()  # In a run, not while it is replayed.
         self._exchange = Exchange()
         self._path: Path | None = None
         if path is not None:
@@ -59,11 +63,32 @@ class MetricLog(Recorder):
         """Set the names to show and their formats."""
         self.columns = Columns(columns)
 
+    def forward_to(self, tracker: Callable[[int, dict[str, Any]], object]) -> None:
+        """Call `tracker(step, values)` on rank 0 for each row as it is written.
+
+        After a crash, the steps since the last checkpoint come again. A tracker that raises is
+        reported once, and training goes on.
+        """
+        self._trackers[tracker] = False
+
+    def _forward(self, rows: list[Row]) -> None:
+        for tracker, row in itertools.product(self._trackers, rows if self._trackers else ()):
+            try:
+                tracker(row["step"], {k: v for k, v in row.items() if k != "step"})
+            except Exception:
+                if not self._trackers[tracker]:
+                    logger.warning("A tracker failed. The file has every value.", exc_info=True)
+                self._trackers[tracker] = True
+
     def open(self, path: Path, size: int | None = None) -> None:
         """Write to `path` from now on, after its first `size` bytes."""
         if world.is_main():
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._path, self.size = path, cut_back(path, size)
+            self._path, self.size, self._writes = path, cut_back(path, size), True
+
+    def hold_back(self) -> None:
+        """Until `open`, what is logged goes nowhere."""
+        self._writes = False
 
     def commit(self) -> None:
         """End the step. All ranks must call, whether they logged anything or not."""
@@ -93,6 +118,8 @@ class MetricLog(Recorder):
             except OSError as error:
                 raise OnwardError(f"Cannot write {self._path}: {error.strerror}.") from error
             self.size += len(lines)
+        if self._writes:
+            self._forward(rows)
         floats = ((row["step"], *item) for row in (rows if suspect else ()) for item in row.items())
         return next(
             ((s, k) for s, k, v in floats if type(v) is float and not math.isfinite(v)), None

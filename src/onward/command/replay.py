@@ -1,0 +1,148 @@
+"""`onward replay`: one step of a run again, with its samples."""
+
+import math
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from onward.command.rerun import answer, rerun
+from onward.command.views import output
+from onward.command.views.output import shown
+from onward.ground.errors import OnwardError
+from onward.ground.folder import manifest
+from onward.ground.folder.journal import Journal, continuation
+from onward.parts.data import split
+from onward.parts.metrics.entries import means
+from onward.run.sources import checkpoint_at
+from onward.run.stored import StoredRun
+
+
+def _prepare(run: StoredRun, folder: Path, step: int) -> int:
+    """A copy of the run as it was at its last checkpoint before `step`."""
+    start = max((each for each in run.checkpoints if each < step), default=0)
+    (folder / "checkpoints").mkdir(parents=True)
+    if start:
+        with checkpoint_at(run.dir, start) as checkpoint:
+            shutil.copytree(checkpoint.path, folder / "checkpoints" / manifest.folder_name(start))
+    (folder / "config.yaml").write_bytes(run.read("config.yaml"))
+    Journal(folder, run.journal()).update(step=start)
+    return start
+
+
+def _script_words(command: list[str]) -> list[str]:
+    """The stored config has the effect of each removal already, and hidden secrets are no use."""
+    words = continuation(command[4:] if command[0] == "onward" else command[1:])
+    hidden = {at - (word == "???") for at, word in enumerate(words) if "???" in word}
+    return [
+        w
+        for at, w in enumerate(words)
+        if at not in hidden and "???" not in w and not (w[:1] == "~" and w[:2] != "~/")
+    ]
+
+
+def replay(
+    place: str, step: int, ranks: int | None, debug: bool, each: bool, as_json: bool
+) -> None:
+    run = StoredRun(place)
+    attempts = run.opened_with["attempts"]
+    attempt = next((a for a in reversed(attempts) if a["from_step"] < step), attempts[0])
+    ranks = 1 if debug else ranks or attempt["ranks"]
+    if not os.path.isdir(attempt["cwd"]):
+        attempt["cwd"] = os.getcwd()
+    threads = attempt["environment"].get("threads")
+    with tempfile.TemporaryDirectory(prefix="onward-replay-") as scratch:
+        folder = Path(scratch)
+        start = _prepare(run, folder / "run", step)
+        if not as_json:
+            print(f"Replaying from step {start} on {ranks} rank{'s' * (ranks > 1)}.", flush=True)
+
+        def again(stop_at: int, **probe: Any) -> Any:
+            (folder / "step.json").unlink(missing_ok=True)
+            rerun(
+                _script_words(attempt["command"]),
+                ranks,
+                folder,
+                {"describe": step - 1, **probe},
+                cwd=attempt["cwd"],
+                variables={"OMP_NUM_THREADS": str(threads)} if threads else {},
+                may_fail=True,
+                resume=folder / "run",
+                stop_at=stop_at,
+                checkpoint_every=max(1, step - 1) if each else 10**12,
+                keep=1000,
+            )
+            return answer(folder, "step")
+
+        if (found := again(step, debug=debug)) is None:
+            raise OnwardError(f"The run ended before step {step}.")
+        changes = StoredRun(folder / "run").journal()["attempts"][-1]["changes"]
+        alone = None
+        if each and found["samples"]:
+            shutil.rmtree(
+                folder / "run" / "checkpoints" / manifest.folder_name(step), ignore_errors=True
+            )
+            Journal(folder / "run", StoredRun(folder / "run").journal()).update(step=0)
+            alone = again(step, each=True)
+    recorded = {k: v for row in run.metrics if row["step"] == step for k, v in row.items()}
+    result = _result(step, found, alone, recorded) | {"changes": changes}
+    output.print_json(result) if as_json else _print(result)
+
+
+def _by_micro_batch(found: dict[str, Any]) -> list[dict[str, Any]]:
+    """Values logged outside the micro-batch loop have place 0 too, but never a later one."""
+    entries = [entry for entry in found["entries"] if not entry[1]]
+    inside = {name for entry in entries if entry[2] for name in entry[4]}
+    parts = []
+    for number, cut in enumerate(split.slices(found["sizes"])):
+        values = means([(0, 0, 0, 1, entry[4]) for entry in entries if entry[2] == number])
+        samples = found["samples"] and found["samples"][cut]
+        parts.append(
+            {"samples": samples, "values": {k: v for k, v in values.items() if k in inside}}
+        )
+    return parts
+
+
+def _result(
+    step: int, found: dict[str, Any], alone: Any, recorded: dict[str, Any]
+) -> dict[str, Any]:
+    values = means([entry for entry in found["entries"] if not entry[1]])
+    values |= {k: v for entry in found["entries"] if entry[1] for k, v in entry[4].items()}
+    return {
+        "step": step,
+        "samples": found["samples"],
+        "under_subset": found["under_subset"],
+        "values": values,
+        "recorded": {name: recorded[name] for name in values if name in recorded},
+        "micro_batches": _by_micro_batch(found) if len(found["sizes"]) > 1 else [],
+        "each": _by_micro_batch(alone) if alone else [],
+    }
+
+
+def _print(result: dict[str, Any]) -> None:
+    for change in result["changes"]:
+        print(f"Changed since the run: {shown(change)}")
+    print(f"Step {result['step']} has the samples {result['samples'] or 'of a stream, or none'}.")
+    if result["under_subset"]:
+        print(f"In the dataset under the Subset, those are {result['under_subset']}.")
+    for name, value in result["values"].items():
+        then = result["recorded"].get(name, value)
+        verdict = "not recorded" if name not in result["recorded"] else "as recorded"
+        print(
+            shown(
+                f"  {name} {value!r} "
+                f"({verdict if repr(then) == repr(value) else f'recorded: {then!r}'})"
+            )
+        )
+    for number, part in enumerate(result["micro_batches"]):
+        values = "  ".join(f"{name} {shown(value)}" for name, value in part["values"].items())
+        print(shown(f"Micro-batch {number}: {values}  samples {part['samples']}"))
+    for name in result["each"][0]["values"] if result["each"] else ():
+        scored = [
+            (p["values"][name], p["samples"][0]) for p in result["each"] if name in p["values"]
+        ]
+        if not any(isinstance(value, str) for value, _ in scored):
+            scored.sort(key=lambda pair: -math.inf if math.isnan(pair[0]) else -pair[0])
+            top = ", ".join(f"sample {index} ({shown(value)})" for value, index in scored[:3])
+            print(shown(f"Taken alone, `{name}` is highest for {top}."))

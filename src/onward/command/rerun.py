@@ -1,0 +1,70 @@
+"""Running a user's script in a scratch folder, for `onward check` and `onward replay`."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from onward.ground import launch
+from onward.ground.errors import OnwardError
+from onward.ranks.signals import PAUSED
+
+# Whatever the script, its config or the shell ask for, nothing real is touched.
+_HARMLESS = {
+    "mirror": "none",
+    "fresh": 0,
+    "resume": 0,
+    "eval_only": 0,
+    "tensorboard": 0,
+    "time_limit": 0,
+}
+
+
+def python(ranks: int, words: Sequence[str]) -> list[str]:
+    return [
+        sys.executable,
+        *(["-m", "onward", "run", "-n", str(ranks)] if ranks > 1 else []),
+        *words,
+    ]
+
+
+def rerun(
+    words: Sequence[str],
+    ranks: int,
+    folder: Path,
+    probe: dict[str, Any],
+    *,
+    cwd: str | None = None,
+    variables: dict[str, str] | None = None,
+    may_fail: bool = False,
+    **settings: Any,
+) -> None:
+    """The run goes to `folder/run`, and the probe's answers to `folder`."""
+    folder.mkdir(exist_ok=True)
+    chosen = {**_HARMLESS, "dir": folder / "run", **settings}
+    environment = {**os.environ, **(variables or {})}
+    environment |= {f"ONWARD_{name.upper()}": str(value) for name, value in chosen.items()}
+    environment[launch.PROBE] = json.dumps({"folder": str(folder), **probe})
+    output = None if probe.get("debug") else subprocess.PIPE
+    done = subprocess.run(
+        python(ranks, words),
+        cwd=cwd,
+        env=environment,
+        stdout=output,
+        stderr=output and subprocess.STDOUT,
+        check=False,
+    )
+    answered = may_fail and (folder / "step.json").exists()
+    if done.returncode not in (0, PAUSED) and not answered:
+        tail = (done.stdout or b"").decode(errors="replace").splitlines()[-25:]
+        raise OnwardError("\n".join([f"The script failed with status {done.returncode}:", *tail]))
+    if not (folder / "run" / "run.json").exists():
+        raise OnwardError("The script ended without calling `onward.start`.")
+
+
+def answer(folder: Path, name: str) -> Any:
+    path = folder / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else None

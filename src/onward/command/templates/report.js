@@ -1,0 +1,77 @@
+"use strict";
+
+const { runs, charts } = JSON.parse(document.getElementById("data").textContent);
+const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"];
+const toggles = [...document.querySelectorAll("input.run")];
+const smoothing = document.getElementById("smoothing");
+const log = document.getElementById("log");
+
+const colourOf = (run) => COLOURS[run % COLOURS.length];
+// Plotly reads a few HTML tags in its labels.
+const asText = (text) => text.replace(/[&<>]/g, (mark) => `&#${mark.charCodeAt(0)};`);
+
+// A moving average, divided by its weight so far so that the start is not pulled to 0.
+function smoothed(values, keep) {
+  let sum = 0;
+  let weight = 0;
+  return values.map((value) => {
+    sum = sum * keep + value;
+    weight = weight * keep + 1;
+    return sum / weight;
+  });
+}
+
+function traces({ run, raw, means }) {
+  const keep = Number(smoothing.value);
+  const line = (x, y) => ({
+    x,
+    y,
+    name: asText(runs[run]),
+    mode: x.length < 30 ? "lines+markers" : "lines",
+    line: { color: colourOf(run), width: 1.5 },
+    marker: { size: 4 },
+  });
+  if (!keep) return [line(...raw)];
+  return [{ ...line(...raw), opacity: 0.2, hoverinfo: "skip" }, line(means[0], smoothed(means[1], keep))];
+}
+
+function draw(element, curves) {
+  const shown = curves.filter(({ run }) => toggles[run].checked);
+  const notFinite = shown.flatMap(({ run, broken }) =>
+    broken.map((x) => ({ x, y: 1, yref: "paper", text: "not finite", ay: 30, font: { color: colourOf(run) } })),
+  );
+  const layout = {
+    margin: { l: 56, r: 8, t: 8, b: 40 },
+    xaxis: { title: { text: "step" } },
+    yaxis: { type: log.checked ? "log" : "linear", exponentformat: "e" },
+    hovermode: "x unified",
+    hoverlabel: { namelength: -1 },
+    showlegend: false,
+    annotations: notFinite,
+  };
+  Plotly.react(element, shown.flatMap(traces), layout, { responsive: true, displayModeBar: false });
+}
+
+const elements = charts.map(([name]) => {
+  const section = document.getElementById("charts").appendChild(document.createElement("section"));
+  section.appendChild(document.createElement("h2")).textContent = name;
+  const element = section.appendChild(document.createElement("div"));
+  element.className = "chart";
+  return element;
+});
+
+// With hundreds of metrics, only the charts in view are worth drawing.
+const inView = new Set();
+const observer = new IntersectionObserver((changes) => {
+  for (const { target, isIntersecting } of changes) {
+    if (isIntersecting) draw(target, charts[elements.indexOf(target)][1]);
+    inView[isIntersecting ? "add" : "delete"](target);
+  }
+}, { rootMargin: "600px" });
+elements.forEach((element) => observer.observe(element));
+
+toggles.forEach((toggle, run) => (toggle.style.accentColor = colourOf(run)));
+document.addEventListener("input", () => {
+  inView.forEach((element) => draw(element, charts[elements.indexOf(element)][1]));
+  document.querySelectorAll(".media").forEach((media, run) => (media.hidden = !toggles[run].checked));
+});

@@ -1,0 +1,88 @@
+"""`onward plot`."""
+
+import dataclasses
+import time
+
+import numpy as np
+import plotext
+from rich.console import Console
+
+from onward.command.views import output
+from onward.command.views.curves import Curve, Curves, chosen, thinned
+from onward.command.views.summary import labels, runs_in
+from onward.ground.errors import OnwardError
+
+_FOLLOW_SECONDS = 2.0
+_MOST_BY_DEFAULT = 6
+
+
+@dataclasses.dataclass
+class Options:
+    metrics: list[str]
+    log: bool
+    follow: bool
+    as_json: bool
+
+
+def _chart(
+    name: str, curves: dict[str, Curve], size: tuple[int, int], log: bool, plain: bool
+) -> str:
+    figure = plotext.figure
+    figure.clear()
+    plotext.terminal.limit(False, False)
+    figure.plot_size(*size)
+    figure.theme("colorless" if plain else "simple")
+    broken = [steps[~np.isfinite(values)] for steps, values in curves.values()]
+    first = min((int(steps[0]) for steps in broken if len(steps)), default=None)
+    figure.title(output.shown(name) + ("" if first is None else f" (not finite at step {first})"))
+    last = 1
+    for number, (label, (steps, values)) in enumerate(curves.items()):
+        x, y = thinned((steps, np.where(values > 0, values, np.nan) if log else values), size[0])
+        if len(x):
+            marker = "•x+o*#"[number % 6] if plain and len(curves) > 1 else "braille"
+            line = figure.signal(x.tolist(), y.tolist(), marker=marker)
+            line.lines()
+            if len(curves) > 1:
+                line.label(output.shown(label)[-size[0] // 2 :])
+            figure.draw(line)
+            last = max(last, int(x[-1]))
+    ticks = sorted({round(at) for at in np.linspace(0, last, max(2, size[0] // 16))})
+    figure.ruler("x").ticks(ticks, [str(tick) for tick in ticks])
+    if log:
+        figure.ruler("y").scale("log")
+    return str(figure.build().string(plain)).rstrip()
+
+
+def plot(places: list[str], options: Options) -> None:
+    runs, summaries = zip(*runs_in(places), strict=True)
+    readers = dict(zip(labels(summaries), map(Curves, runs), strict=True))
+    screen = Console()
+    plain = not screen.is_terminal or screen.no_color
+    while True:
+        live = options.follow and any(run.status == "running" for run in runs)
+        by_run = {label: reader.update() for label, reader in readers.items()}
+        every = list(dict.fromkeys(name for curves in by_run.values() for name in curves))
+        if not every and not live:
+            raise OnwardError("Nothing has been logged yet.")
+        names = chosen(every, options.metrics) if every else []
+        charts = {
+            n: {label: curves[n] for label, curves in by_run.items() if n in curves} for n in names
+        }
+        if options.as_json:
+            points = {
+                n: {k: [a.tolist() for a in thinned(c, 1000)] for k, c in charts[n].items()}
+                for n in names
+            }
+            output.print_json(points, indent=None)
+        else:
+            drawn = names if options.metrics else names[:_MOST_BY_DEFAULT]
+            size = max(20, screen.width), max(9, min(20, (screen.height - 1) // max(1, len(drawn))))
+            text = "\n".join(_chart(name, charts[name], size, options.log, plain) for name in drawn)
+            if options.follow and screen.is_terminal:
+                screen.clear()
+            print(text, flush=True)
+            if len(drawn) < len(names):
+                print(f"And {len(names) - len(drawn)} more. Choose with --metric.")
+        if not live:
+            return
+        time.sleep(_FOLLOW_SECONDS)
