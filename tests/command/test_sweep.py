@@ -3,6 +3,7 @@
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 import submitit
 
@@ -64,7 +65,8 @@ def test_a_job_whose_time_is_up_saves_and_is_requeued_and_a_cancelled_one_is_not
     executor.update_parameters(timeout_min=60)
     job = executor.submit(Task([str(write("train.py", SCRIPT)), "steps=6", "--dir=run"], 1, 0, 60))
     wait_for(lambda: Path("run/checkpoints/step-00000001").exists())
-    job._process.send_signal(signal.SIGUSR2 if requeued else signal.SIGTERM)
+    [task] = psutil.Process(job._process.pid).children()
+    task.send_signal(signal.SIGUSR2 if requeued else signal.SIGTERM)
     Path("go").touch()
     wait_for(lambda: job._process.poll() is not None)
     statuses = [attempt["status"] for attempt in onward.open_run("run").journal()["attempts"]]

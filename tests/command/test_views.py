@@ -246,7 +246,7 @@ def test_the_report_works_offline_in_a_browser(runs):
         ]
         page.locator("input.run").last.uncheck()
         expect(lines).to_have_count(3)
-        chart.hover()
+        chart.hover(), chart.hover(position={"x": 200, "y": 100})
         expect(chart.locator(".hoverlayer")).to_contain_text("b")
         page.locator("#smoothing").fill("0.5")
         expect(lines).to_have_count(6)

@@ -1,6 +1,6 @@
 """The `Tensors` protocol for NumPy arrays, which need no framework."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,8 +75,7 @@ def full(shape: Sequence[int], value: Any, like: Array) -> Array:
 
 
 def rows(x: Array, indices: Array) -> Array:
-    # `take` is the faster, but it first copies the whole of an array that is not contiguous.
-    return np.asarray(x.take(indices, 0) if x.flags.c_contiguous else x[indices])
+    return np.asarray(x[indices])
 
 
 def pick(x: Array, indices: Array, axis: int) -> Array:
@@ -101,12 +100,15 @@ def collate(samples: Sequence[Any]) -> Any:
     return list(samples) if isinstance(first, str | bytes) else np.stack(samples)
 
 
-def seed(seed: int) -> None:
-    np.random.seed(seed & 0xFFFFFFFF)
+def seeders() -> list[Callable[[int], object]]:
+    return [lambda seed: np.random.seed(seed & 0xFFFFFFFF)]
 
 
 def random_state() -> Any:
-    return np.random.get_state()
+    state: Any = np.random.get_state(legacy=False)
+    if "key" in state["state"]:  # NumPy reads it back item by item, and a list is far quicker.
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return state
 
 
 def set_random_state(state: Any) -> None:

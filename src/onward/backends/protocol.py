@@ -66,8 +66,8 @@ class Tensors(Protocol):
 
     def collate(self, samples: Sequence[Any]) -> Any: ...
 
-    def seed(self, seed: int) -> None:
-        """Seed the host's generator, and that of the device in use."""
+    def seeders(self) -> list[Callable[[int], object]]:
+        """What seeds the host's generator, and that of the device in use, from 63 bits."""
 
     def random_state(self) -> Any: ...
 

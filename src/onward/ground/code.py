@@ -11,6 +11,7 @@ import xxhash
 _ONWARD = str(Path(__file__).parents[1]) + os.sep
 _STANDARD = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_not_own: set[str] = set()  # Thousands of modules, which need only one look.
 
 
 def is_onward(file: str) -> bool:
@@ -47,10 +48,12 @@ def checksum(name: str) -> str | None:
 def own_modules(known: dict[str, str]) -> dict[str, str]:
     """The checksums of the user's imported modules, the script included, that are not `known`."""
     root, found = project_root(), {}
-    for module in list(sys.modules.values()):
+    for title in sys.modules.keys() - _not_own:
+        module = sys.modules.get(title)
         # Through `vars`, because lazy modules import on any attribute.
         file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
         if not isinstance(file, str) or not file.endswith(".py") or is_library(file):
+            _not_own.add(title)
             continue
         if "_remote_module_non_scriptable" in file or "torchinductor_" in file:
             continue  # Written by torch into a scratch folder.
@@ -58,4 +61,4 @@ def own_modules(known: dict[str, str]) -> dict[str, str]:
         name = Path(os.path.relpath(file, root) if same_drive else file).as_posix()
         if name not in known and (digest := checksum(name)):
             found[name] = digest
-    return found
+    return dict(sorted(found.items()))

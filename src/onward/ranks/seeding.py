@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -12,21 +13,29 @@ from onward import backends
 run_seed: int | None = None  # The open run's seed, for loaders that have none of their own.
 
 
+# This runs three times in a step, so it goes straight to what `random.seed` would call.
+_python: Any = random.random.__self__  # type: ignore[attr-defined]
+_seed_python = super(random.Random, _python).seed
+_seed_numpy, _hash = np.random.seed, xxhash.xxh3_128_intdigest
+
+
 class Seeder:
     """Seeds Python, NumPy and the frameworks that were imported when it was made."""
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
-        self._frameworks = [backend.tensors.seed for backend in backends.imported()]
+        self._frameworks = [seed for each in backends.imported() for seed in each.tensors.seeders()]
+        self._key = xxhash.xxh3_64_intdigest(str(seed).encode())
 
     def __call__(self, moment: str) -> None:
         """Stored runs rely on the names of moments, and on how they become seeds."""
-        bits = xxhash.xxh3_128_intdigest(f"{self.seed}/{moment}".encode())
+        bits = _hash(moment.encode(), self._key)
         # Equal seeds would give equal streams in NumPy and torch, so each takes other bits.
-        random.seed(bits)
-        np.random.seed(bits >> 96)
+        _seed_python(bits)
+        _python.gauss_next = None
+        _seed_numpy(bits >> 96)
         for seed in self._frameworks:
-            seed(bits & 0xFFFF_FFFF_FFFF_FFFF)
+            seed(bits & 0x7FFF_FFFF_FFFF_FFFF)
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return Seeder, (self.seed,)

@@ -50,8 +50,9 @@ class Feed:
         cuts = list(zip(own, split.slices(phase.micro_batches)[own.start : own.stop], strict=True))
 
         def jobs() -> Iterator[Job]:
+            order, seed, offset = loader.order, loader.seed, phase.offset
             for step in steps:
-                indices = loader.indices(step + phase.offset)
+                indices = order(step + offset, seed)
                 for number, cut in cuts:
                     yield indices[cut], f"load/{step}/{number}"
 
@@ -69,19 +70,23 @@ class Step:
     step.
     """
 
+    _passes = 0
+    _in_pass = _over = False
+    _place: int | None = None  # Of the current micro-batch, among this rank's.
+    _sums: tuple[tuple[Any, float], ...] = ()  # Those asked for in the first micro-batch.
+    _sums_asked = 0
+
     def __init__(self, feed: Feed, index: int) -> None:
         phase = feed.phase
         self.index = index
-        self.epoch = phase.epoch_of(index)
-        self.ends_epoch = phase.epoch_of(index + 1) != self.epoch
+        self.epoch = (
+            (index + phase.offset) // phase.per_epoch if phase.per_epoch else phase.first_epoch
+        )
+        self.ends_epoch = (
+            bool(phase.per_epoch) and (index + phase.offset + 1) % phase.per_epoch == 0
+        )
         self._feed = feed
         self._loaded: list[Any] = []
-        self._passes = 0
-        self._in_pass = False
-        self._place: int | None = None  # Of the current micro-batch, among this rank's.
-        self._sums: list[tuple[Any, float]] = []  # Those asked for in the first micro-batch.
-        self._sums_asked = 0
-        self._over = False
 
     def every(self, n: int) -> bool:
         """True on each nth step, and on the loop's last."""
@@ -98,16 +103,17 @@ class Step:
     def __iter__(self) -> Iterator[Any]:
         feed = self._feed
         context, own, sizes = feed.context, feed.own, feed.phase.micro_batches
-        log, replicas = context.log, context.replicas
-        self._check_current()
-        self._refuse_unfinished_pass()
-        self._in_pass, self._passes, self._sums = True, self._passes + 1, []
+        log, replicas = context.log, context.replicas if feed.is_divided else None
+        if self._over or self._in_pass:
+            self._check_current()
+            self._refuse_unfinished_pass()
+        self._in_pass, self._passes, self._sums = True, self._passes + 1, ()
         if replicas:
             replicas.begin_pass(len(sizes))
         try:
             for place in range(feed.rounds):
                 # A sharded model needs every rank in every round, so a spare one repeats its last.
-                real = min(place, len(own) - 1)
+                real = place if place < len(own) else len(own) - 1
                 self._load(real + 1)
                 batch = self._loaded[real]
                 if context.accelerator is not None:
@@ -118,7 +124,7 @@ class Step:
                 context.watch.progress += 1
                 yield batch
                 if replicas:
-                    if feed.is_divided and not feed.saw_backward:
+                    if not feed.saw_backward:
                         self._refuse_bare_backward()
                     replicas.end_micro_batch(own[real])
         finally:
@@ -190,7 +196,7 @@ class Step:
             total += part
         total = int(total) if total.is_integer() else total
         if self._place is not None:
-            self._sums.append((source, total))
+            self._sums += ((source, total),)
         return total
 
     def _check_current(self) -> None:

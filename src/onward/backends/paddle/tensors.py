@@ -1,6 +1,6 @@
 """The `Tensors` protocol for Paddle."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,8 +98,6 @@ def full(shape: Sequence[int], value: Any, like: Tensor) -> Tensor:
 
 
 def rows(x: Tensor, indices: Array) -> Tensor:
-    if device(x) is None and dtype(x) not in arrays.CARRIERS:
-        return from_numpy(arrays.rows(to_numpy(x), indices))
     return paddle.gather(x, paddle.to_tensor(indices, place=x.place))
 
 
@@ -130,8 +128,8 @@ def _tensors(batch: Any) -> Any:
     return from_numpy(batch) if isinstance(batch, np.ndarray) else batch
 
 
-def seed(seed: int) -> None:
-    paddle.seed(seed >> 1)  # It takes a signed number.
+def seeders() -> list[Callable[[int], object]]:
+    return [paddle.seed]
 
 
 def random_state() -> Any:

@@ -1,6 +1,6 @@
 """The `Tensors` protocol for PyTorch."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,7 @@ def to_numpy(x: Tensor) -> Array:
 
 def from_numpy(array: Array, dtype: str | None = None) -> Tensor:
     x = torch.from_numpy(array)
-    return x.view(getattr(torch, dtype)) if dtype in arrays.CARRIERS else x
+    return x.view(getattr(torch, dtype)) if dtype and dtype in arrays.CARRIERS else x
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
@@ -124,7 +124,7 @@ def pick(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return x.gather(axis, indices)
 
 
-def scalar(x: Tensor) -> Any:
+def scalar(x: Any) -> Any:
     if type(x) is not Tensor and hasattr(x, "full_tensor"):  # Such as a sharded gradient's norm.
         x = x.full_tensor()
     # The copy is for values that the script goes on to change in place.
@@ -160,10 +160,8 @@ def use_generator_of(device: torch.device) -> None:
         _on_device.append(torch.mps._get_default_mps_generator())
 
 
-def seed(seed: int) -> None:
-    _on_host.manual_seed(seed)
-    for generator in _on_device:
-        generator.manual_seed(seed)
+def seeders() -> list[Callable[[int], object]]:
+    return [generator.manual_seed for generator in (_on_host, *_on_device)]
 
 
 def random_state() -> Any:

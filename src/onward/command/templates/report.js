@@ -45,6 +45,7 @@ function draw(element, curves) {
     xaxis: { title: { text: "step" } },
     yaxis: { type: log.checked ? "log" : "linear", exponentformat: "e" },
     hovermode: "x unified",
+    hoverdistance: -1,
     hoverlabel: { namelength: -1 },
     showlegend: false,
     annotations: notFinite,

@@ -79,7 +79,7 @@ class Loader:
                 )
             self._source = Source(dataset, collate_fn)
             self.samples = len(self._source)
-            self._order = self._choose_order(order, weights)
+            self.order = self._choose_order(order, weights)
         self.epoch = 0  # Of the pass in progress, or else of the next.
         self._done = 0  # Batches of that epoch handed out.
         self._continues = True
@@ -110,7 +110,7 @@ class Loader:
 
     def indices(self, position: int) -> Array:
         """The samples of the full batch at `position`, which counts on through the epochs."""
-        return self._order(position, self.seed)
+        return self.order(position, self.seed)
 
     def read(self, jobs: Iterator[Job], pin: bool = False) -> Generator[Any, None, None]:
         """The batch of each job. Without workers this reseeds the global generators."""
@@ -227,7 +227,7 @@ class _Shares:
     def __init__(self, loader: Loader) -> None:
         rank, ranks = world.rank(), world.world_size()
         split.micro_batch_sizes(loader.batch_size, None, ranks, None)
-        self._order, self._seed, self._steps = loader._order, loader.seed, len(loader)
+        self.order, self._seed, self._steps = loader.order, loader.seed, len(loader)
         largest = -(-loader.batch_size // ranks)
         # As many on each rank, since unequal counts would hang the user's own DDP.
         self.pieces = -(-largest // (loader.micro_batch_size or largest))
@@ -238,7 +238,7 @@ class _Shares:
             return split.slices([n for n in split.even(len(own), self.pieces) if n], own.start)
 
         short = loader.samples - (self._steps - 1) * loader.batch_size
-        tops_up = (loader.shuffle and ranks > 1) or not isinstance(self._order, orders.Epochs)
+        tops_up = (loader.shuffle and ranks > 1) or not isinstance(self.order, orders.Epochs)
         self._cuts = cuts(loader.batch_size)
         self._last_cuts = self._cuts if tops_up else cuts(min(short, loader.batch_size))
         self.count = self._steps and (self._steps - 1) * self.pieces + len(self._last_cuts)
@@ -246,7 +246,7 @@ class _Shares:
     def jobs(self, epoch: int, done: int) -> Iterator[Job]:
         step, skip = divmod(done, self.pieces)
         for position in itertools.count(epoch * self._steps + step):
-            indices = self._order(position, self._seed)
+            indices = self.order(position, self._seed)
             last = (position + 1) % self._steps == 0
             for cut in (self._last_cuts if last else self._cuts)[skip:]:
                 yield indices[cut], f"load/plain/{position}/{cut.start}"

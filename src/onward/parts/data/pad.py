@@ -39,7 +39,9 @@ def pad(
     """
     items = list(tensors)
     ops = backends.tensors_of(items[0]) if items else None
-    if ops is None or any(backends.tensors_of(item) is not ops for item in items):
+    if ops is None or any(
+        backends.tensors_of(x) is not ops for x in {type(x): x for x in items}.values()
+    ):
         kinds = sorted({type(item).__name__ for item in items}) or "nothing"
         raise OnwardError(
             f"`pad` takes one or more tensors or arrays of one kind, and got {kinds}."
@@ -50,7 +52,7 @@ def pad(
         )
     shapes = [tuple(item.shape) for item in items]
     axes = _axes(shapes, dims)
-    dtypes = sorted({ops.dtype(item) for item in items})
+    dtypes = sorted(map(ops.dtype, {item.dtype: item for item in items}.values()))
     if len(dtypes) > 1:
         raise OnwardError(
             f"The tensors to pad have different types: {dtypes}. Convert them to one."
@@ -66,11 +68,14 @@ def pad(
     common = (-(-sizes.max(axis=0) // multiple_of) * multiple_of).tolist()
     whole = [common[axes.index(axis)] if axis in axes else n for axis, n in enumerate(shapes[0])]
     values = ops.full([len(items), *whole], value, items[0])
-    is_padding: Any = np.ones([len(items), *common], bool)
+    is_padding = np.zeros([len(items), *common], bool)
+    for place, length in enumerate(common):
+        past_the_end = np.arange(length) >= sizes[:, place, None]
+        others = [1 + other for other in range(len(axes)) if other != place]
+        is_padding |= np.expand_dims(past_the_end, others)
     for number, (item, shape) in enumerate(zip(items, shapes, strict=True)):
         if 0 not in shape:
             values[(number, *map(slice, shape))] = item
-        is_padding[(number, *(slice(shape[axis]) for axis in axes))] = False
     padded = Padded(values, ops.from_numpy(is_padding), ops.from_numpy(sizes))
     return padded if ops.device(values) is None else padded.to(ops.device(values))
 
@@ -81,10 +86,9 @@ def _axes(shapes: list[tuple[int, ...]], dims: int | Sequence[int] | None) -> li
     if not asked or not all(-count <= axis < count for axis in asked):
         raise OnwardError(f"A tensor of shape {shapes[0]} has no axes {asked} to pad.")
     axes = sorted({axis % count for axis in asked})
+    others = [axis for axis in range(count) if axis not in axes]
     for shape in shapes:
-        if len(shape) != count or any(
-            shape[a] != shapes[0][a] for a in range(count) if a not in axes
-        ):
+        if len(shape) != count or (others and any(shape[a] != shapes[0][a] for a in others)):
             raise OnwardError(
                 f"Shapes {shapes[0]} and {shape} differ outside the padded axes {axes}. "
                 "Name all the axes that may differ in `dims`."

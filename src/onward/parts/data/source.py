@@ -26,7 +26,7 @@ class Columns:
             raise OnwardError(f"The dataset's arrays have different lengths: {lengths}.")
         self.arrays = arrays
         self._names = names
-        self._bare = bare
+        self.is_tuple = names is None and not bare
 
     def __len__(self) -> int:
         return int(self.arrays[0].shape[0])
@@ -37,7 +37,7 @@ class Columns:
     def shaped(self, values: list[Any]) -> Any:
         if self._names is not None:
             return dict(zip(self._names, values, strict=True))
-        return values[0] if self._bare else tuple(values)
+        return tuple(values) if self.is_tuple else values[0]
 
 
 def unwrapped(dataset: Any) -> tuple[Any, Array | None]:
@@ -78,29 +78,53 @@ class Source:
 
     def reader(self, seeder: Seeder) -> Callable[[Job], Any]:
         framework = backends.current_tensors().NAME
-        return functools.partial(self._gather if self.gathers else self._read, framework, seeder)
-
-    def _gather(self, framework: str, seeder: Seeder, job: Job) -> Any:
-        rows = job[0] if self.kept is None else self.kept[job[0]]
-        values = []
-        for array in self.dataset.arrays:
-            ops: Any = backends.tensors_of(array)
-            value = ops.rows(array, rows)
-            if ops is backends.arrays:
-                numeric = value.dtype.kind in "biufc"
-                value = (
-                    backends.tensors_named(framework).from_numpy(value)
-                    if numeric
-                    else value.tolist()
-                )
-            values.append(value)
-        return self.dataset.shaped(values)
+        if self.gathers:
+            return _Gatherer(self.dataset, self.kept, framework).read
+        return functools.partial(self._read, framework, seeder)
 
     def _read(self, framework: str, seeder: Seeder, job: Job) -> Any:
         rows = (job[0] if self.kept is None else self.kept[job[0]]).tolist()
         collate = self._collate_fn or backends.tensors_named(framework).collate
         seeder(job[1])
         return collate(samples_of(self.dataset, rows))
+
+
+class _Gatherer:
+    """All that can be settled for a column is settled once, since a batch takes microseconds."""
+
+    def __init__(self, columns: Columns, kept: Array | None, framework: str) -> None:
+        self._arguments = columns, kept, framework
+        self._shaped, self._kept = tuple if columns.is_tuple else columns.shaped, kept
+        self._columns = [self._ways(array, framework) for array in columns.arrays]
+
+    @staticmethod
+    def _ways(
+        array: Any, framework: str
+    ) -> tuple[Callable[[Array, int], Any], Callable[[Any], Any]]:
+        """How to take rows, and how to make a batch of them."""
+        ops: Any = backends.tensors_of(array)
+        plain = ops.device(array) is None and ops.dtype(array) not in backends.arrays.CARRIERS
+        if (
+            not plain
+            or getattr(array, "requires_grad", False)
+            or getattr(array, "is_sparse", 0) is True
+        ):
+            return lambda rows, _: ops.rows(array, rows), lambda rows: rows
+        host = np.asarray(ops.to_numpy(array))
+        make = (backends.tensors_named(framework) if ops is backends.arrays else ops).from_numpy
+        # `take` is the faster, but it first copies the whole of an array that is not contiguous.
+        take = host.take if host.flags.c_contiguous else lambda rows, _: host[rows]
+        return take, make if host.dtype.kind in "biufc" else np.ndarray.tolist
+
+    def read(self, job: Job) -> Any:
+        rows = job[0] if self._kept is None else self._kept[job[0]]
+        batch = []
+        for take, make in self._columns:
+            batch.append(make(take(rows, 0)))
+        return self._shaped(batch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Gatherer, self._arguments
 
 
 def samples_of(dataset: Any, rows: list[int]) -> Any:

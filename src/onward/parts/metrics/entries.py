@@ -1,5 +1,6 @@
 """Logged values between the call that gives them and the flush that averages them."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +14,7 @@ from onward.parts.metrics import values
 # One call: its step, its row in that step, its place in the order of summation, weight and values.
 Entry = tuple[int, int, int, float, dict[str, Any]]
 
+_MOST_NAMES = 100_000
 _ROW = operator.itemgetter(0, 1)
 _ORDER = operator.itemgetter(0, 1, 2)
 
@@ -26,6 +28,7 @@ class Recorder:
         self.weight: float = 1
         self.muted = False
         self._entries: list[Entry] = []
+        self._names: set[str] = set()  # Keys that are known to be text.
         # How to hold a value, by its type. It is the whole cost of a call, so it is looked up once.
         self._holders: dict[type, Callable[[Any], Any]] = {kind: kind for kind in values.PLAIN}
 
@@ -37,16 +40,20 @@ class Recorder:
         Calls in one step, on all ranks, are averaged by `weight`.
         """
         if mapping is not None:
-            named = _flattened(mapping, "") | named
-        if "step" in named:
+            plain = type(mapping) is dict and mapping.keys() <= self._names
+            named = {**(mapping if plain else _flattened(mapping, "")), **named}
+        held, holders = {}, self._holders
+        try:
+            for name, value in named.items():
+                held[name] = holders[type(value)](value)
+        except (KeyError, ValueError, RuntimeError):
+            held = {name: self._hold(value, name) for name, value in _flattened(named, "").items()}
+        if mapping is not None and not plain:
+            self._names = set(held) if len(self._names) > _MOST_NAMES else self._names.union(held)
+        if "step" in held:
             raise OnwardError(
                 "`step` is the count that each value is stored under. Choose another name."
             )
-        holders = self._holders
-        try:
-            held = {name: holders[type(value)](value) for name, value in named.items()}
-        except (KeyError, ValueError, RuntimeError):
-            held = {name: self._hold(value, name) for name, value in _flattened(named, "").items()}
         if weight is None:
             weight = self.weight
         elif type(weight := self._hold(weight, "weight")) in values.PLAIN and (
@@ -130,21 +137,36 @@ def in_order(by_rank: Iterable[list[Entry]]) -> list[Entry]:
 
 def window_means(entries: list[Entry]) -> dict[str, Any]:
     """For the screen, where the last digits do not matter and the latest text is wanted."""
-    entries = [entry for entry in entries if entry[3] and not entry[1]]
-    result = {}
-    for name in dict.fromkeys(itertools.chain.from_iterable(entry[4] for entry in entries)):
-        logged = (
-            entries if all(name in e[4] for e in entries) else [e for e in entries if name in e[4]]
-        )
-        column, weights = [entry[4][name] for entry in logged], [entry[3] for entry in logged]
-        if column.count(column[-1]) == len(column) or str in set(map(type, column)):
-            result[name] = column[-1]
-        else:
-            result[name] = sum(map(operator.mul, weights, column)) / sum(weights)
-    return result
+    by_names: dict[tuple[str, ...], list[Entry]] = {}
+    for entry in entries:
+        if entry[3] and not entry[1]:
+            by_names.setdefault(tuple(entry[4]), []).append(entry)
+    parts: dict[str, list[tuple[float, Any]]] = {}
+    for names, alike in by_names.items():  # The same calls come in each step, so take them at once.
+        weights = [entry[3] for entry in alike]
+        total, equal = sum(weights), weights.count(weights[0]) == len(weights)
+        columns = zip(*(entry[4].values() for entry in alike), strict=True)
+        for name, column in zip(names, columns, strict=True):
+            mean = column[-1]
+            if column[0] != mean or column.count(mean) < len(column):
+                with contextlib.suppress(TypeError):  # Text.
+                    mean = (
+                        sum(column) / len(column)
+                        if equal
+                        else sum(map(operator.mul, weights, column)) / total
+                    )
+            parts.setdefault(name, []).append((total, mean))
+    return {
+        name: pairs[0][1] if len(pairs) == 1 else values.mean(pairs)
+        for name, pairs in parts.items()
+    }
 
 
 def rows_of(entries: list[Entry]) -> list[Row]:
     """The file's rows for entries that are in order."""
+    if len(set(map(_ROW, entries))) == len(entries):  # Nothing to average.
+        return [
+            {"step": step, **named} for step, _, _, weight, named in entries if weight and named
+        ]
     grouped = ((step, means(list(group))) for (step, _), group in itertools.groupby(entries, _ROW))
     return [{"step": step, **row} for step, row in grouped if row]

@@ -1,0 +1,49 @@
+"""Times onward beside its peers and the floor: `make bench`, or `make bench ONLY="steps data"`."""
+
+import contextlib
+import importlib
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+from timing import HEADER
+
+GROUPS = [
+    "steps",
+    "data",
+    "checkpoints",
+    "metrics",
+    "ranks",
+    "configs",
+    "commands",
+    "on_paddle",
+    "fashion",
+]
+
+
+def run_here(group, only):
+    warnings.simplefilter("ignore")
+    module = importlib.import_module(f"bench_{group}")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        for name, function in vars(module).items():
+            if name.startswith("time_") and only in name:
+                function()
+
+
+def main(wanted):
+    """Each group has a process of its own, with one thread. `data:epoch` picks from a group."""
+    print(HEADER, flush=True)
+    for each in wanted or GROUPS:
+        launcher = ["-m", "onward", "run", "-n", "2"] if each.startswith("ranks") else []
+        words = [sys.executable, *launcher, Path(__file__).absolute(), "--here", each]
+        subprocess.run(words, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--here"]:
+        run_here(*sys.argv[2].partition(":")[::2])
+    else:
+        main(sys.argv[1:])
