@@ -38,7 +38,7 @@ def hide(*packages):
 
 
 def preload(framework):
-    hide(*{"torch", "paddle"} - {framework})
+    hide(*{"torch", "paddle"} - {framework} if framework != "both" else ())
     if framework == "torch":
         import torch._dynamo
         import torch.distributed.fsdp  # noqa: F401

@@ -110,21 +110,21 @@ class Exchange:
 _general = Exchange()
 
 
-def gather(value: T) -> list[T]:
-    """Every rank's `value`, in rank order. All ranks must call.
+def gather(obj: T) -> list[T]:
+    """Every rank's `obj`, in rank order. All ranks must call.
 
     It may be anything that pickles. Other ranks' tensors arrive on the host, without gradients.
     """
-    return _general(value)
+    return _general(obj)
 
 
-def broadcast(value: T, source: int = 0) -> T:
-    """The `value` of rank `source`. All ranks must call."""
+def broadcast(obj: T, source: int = 0) -> T:
+    """The `obj` of rank `source`. All ranks must call."""
     if not 0 <= source < world.world_size():
         raise OnwardError(
             f"There is no rank {source} among {world.world_size()} to broadcast from."
         )
-    return gather(value if world.rank() == source else None)[source]  # type: ignore[return-value]
+    return gather(obj if world.rank() == source else None)[source]  # type: ignore[return-obj]
 
 
 def barrier() -> None:

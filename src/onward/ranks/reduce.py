@@ -23,19 +23,19 @@ class _Form(NamedTuple):
     shape: tuple[int, ...]
 
 
-def mean(values: Any) -> Any:
+def mean(x: Any) -> Any:
     """The mean over ranks of a number, a tensor, or a mapping of them. All ranks must call.
 
     Mappings are matched by name, and a name counts only on the ranks that have it. Sums are taken
     in 64 bits. A tensor's result has no gradient, is on its device, and is float32 unless the
     tensor is float64.
     """
-    return _reduce(values, average=True)
+    return _reduce(x, average=True)
 
 
-def sum(values: Any) -> Any:
+def sum(x: Any) -> Any:
     """As `mean`, but the sum. Whole numbers stay whole."""
-    return _reduce(values, average=False)
+    return _reduce(x, average=False)
 
 
 def _reduce(values: Any, average: bool) -> Any:

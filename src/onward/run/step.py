@@ -174,13 +174,13 @@ class Step:
             raise OnwardError(f"`over` is {count}. It is a count over the whole batch, 0 or more.")
         replicas.backward(loss if share == 1 else loss * share, place + 1 == feed.rounds)
 
-    def sum(self, count: Callable[[Any], Any]) -> float:
-        """The sum of `count(batch)` over the whole step's micro-batches. All ranks must call.
+    def sum(self, fn: Callable[[Any], Any]) -> float:
+        """The sum of `fn(batch)` over the whole step's micro-batches. All ranks must call.
 
-        `count` gets each batch on the host, so nothing waits for the device.
+        `fn` gets each batch on the host, so nothing waits for the device.
         """
         self._check_current()
-        source = getattr(count, "__code__", type(count))
+        source = getattr(fn, "__code__", type(fn))
         if self._place:  # Ranks have unequal numbers of micro-batches, so only the first may talk.
             asked, self._sums_asked = self._sums_asked, self._sums_asked + 1
             if asked < len(self._sums) and self._sums[asked][0] is source:
@@ -190,7 +190,7 @@ class Step:
             )
         with generators_kept():
             self._load(len(self._feed.own))
-            own = [float(values.hold(count(batch), "the count")) for batch in self._loaded]
+            own = [float(values.hold(fn(batch), "the count")) for batch in self._loaded]
         total = 0.0
         for part in (part for parts in exchange.gather(own) for part in parts):
             total += part
