@@ -1,6 +1,7 @@
 """Saving and restoring."""
 
 import functools
+import itertools
 import shutil
 import time
 
@@ -18,7 +19,8 @@ SHAPES = {"1 GiB": (64, 1 << 22), "100 MiB": (100, 1 << 18), "20,000 small tenso
 
 def make(count, size):
     layers = (torch.nn.ParameterList(torch.rand(size) for _ in range(4)) for _ in range(count // 4))
-    return torch.nn.ModuleList(layers)
+    blocks = (torch.nn.ModuleList(itertools.islice(layers, 50)) for _ in range(-(-count // 200)))
+    return torch.nn.ModuleList(blocks)
 
 
 def time_the_stall():
@@ -75,7 +77,7 @@ def time_restoring():
             list(run.steps(steps=1))
 
         def restored(restore, model=model):
-            last = model[-1][-1].detach().zero_()
+            last = model[-1][-1][-1].detach().zero_()
             restore(model)
             return last.sum().item()
 
@@ -90,7 +92,7 @@ def time_restoring():
             with onward.start(dir="run") as run:
                 run.track(model=model)
                 list(run.steps(steps=1))
-            return Timed(time.perf_counter() - began, model[-1][-1].sum().item())
+            return Timed(time.perf_counter() - began, model[-1][-1][-1].sum().item())
 
         peers = {"safetensors, unverified": functools.partial(restored, unverified)}
         compare(f"Restoring {title}, verified", functools.partial(restored, ours), peers, turns=5)

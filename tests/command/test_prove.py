@@ -103,3 +103,21 @@ def test_replay_reproduces_a_bad_samples_loss_and_names_it(write):
         for part in ("from step 4", "('at', 6)", "Step 7 has the samples [", "(as recorded)")
     ), text
     assert stored() == before
+
+
+def test_replay_takes_the_config_that_the_step_had(write):
+    script = """
+import random, onward
+with onward.start(onward.parse_args(dict(lr=0.1)), dir="run") as run:
+    for step in run.steps(steps=4):
+        run.log(lr=run.config.lr, draw=random.random())
+"""
+    Job([write("train.py", script), "--stop-at=2"], framework="none").wait()
+    Job(["train.py", "--resume", "run", "lr=0.9", "--seed=3"], framework="none").succeed()
+    for step, lr in ((2, 0.1), (3, 0.9)):
+        found = json.loads(command("replay", "run", "--step", step, "--json").stdout)
+        assert (found["values"], found["values"]["lr"], found["changes"]) == (
+            found["recorded"],
+            lr,
+            [],
+        )

@@ -33,7 +33,7 @@ def test_a_grid_runs_over_the_devices_and_the_same_command_continues_it(write):
         "--devices",
         "3,5",
         write("train.py", SCRIPT),
-        "lr=1,2",
+        "lr=1,2,2",
         "seed=0,1",
         "betas=[3,4]",
     ]

@@ -265,6 +265,8 @@ def test_export_writes_the_best_or_the_last_weights_plainly(kit):
         onward.open_run("run").load(model=(model := kit.net()), step="last" if words else "best")
         np.testing.assert_equal(safetensors.numpy.load_file(name), kit.weights(model))
     np.testing.assert_equal(kit.weights(model), last)
+    for target in ("b", "run/checkpoints/step-00000008/model.safetensors"):
+        assert "Choose another -o" in command("export", "run", "-o", target).stderr
     assert "The run has `model`" in command("export", "run", "--model=ema").stderr
 
 

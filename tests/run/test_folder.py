@@ -79,7 +79,18 @@ def test_resume_takes_the_stored_config_and_seed_and_records_overrides(write):
     write("net.yaml", "lr: 0.5\nwidth: 1")
     config = onward.parse_args("net.yaml", ["--resume", str(folder), "lr=0.3", "--stop-at=2"])
     assert (config, go(config)) == ({"lr": 0.3, "width": 2}, (folder, [1]))
-    assert go(onward.parse_args("net.yaml", ["lr=0.3", "width=2", "--seed=7"])) == (folder, [2, 3])
+    assert go(onward.parse_args("net.yaml", ["lr=0.3", "width=2", "--seed=7"]))[1] == [0, 1, 2, 3]
+    assert go(onward.parse_args("net.yaml", ["--resume", str(folder)])) == (folder, [2, 3])
+    assert onward.open_run(folder).journal()["identity"]["seed"] == 7
+
+
+def test_an_override_on_a_resume_reaches_what_was_derived_from_it(write, monkeypatch):
+    monkeypatch.setenv("PLACE", "first")
+    write("a.yaml", "root: /a\nall: [{train: '${root}/t'}]\nown: ${root}\nplace: ${oc.env:PLACE}")
+    go(onward.merge(onward.parse_args("a.yaml", []), {"own": "mine"}), dir="run")
+    monkeypatch.setenv("PLACE", "second")
+    expected = {"root": "/b", "all": [{"train": "/b/t"}], "own": "mine", "place": "first"}
+    assert onward.parse_args("a.yaml", ["--resume", "run", "root=/b"]) == expected
 
 
 @pytest.mark.parametrize(
@@ -111,6 +122,9 @@ def test_a_folder_of_the_users_is_never_overwritten(write):
     with pytest.raises(OnwardError, match="would overwrite its `config.yaml`"):
         go(dir=".", fresh=True)
     assert Path("config.yaml").read_text() == "# mine"
+    go()
+    with pytest.raises(OnwardError, match="holds other runs"):
+        go(dir="runs", fresh=True)
 
 
 SCRIPT = """
@@ -220,3 +234,18 @@ def test_a_notebook_can_start_again_without_closing():
     assert go(dir="run")[1] == [2, 3]
     with pytest.raises(OnwardError, match="closed"):
         first.track(a={})
+
+
+def test_a_resume_that_is_refused_leaves_the_run_as_it_was():
+    def train(size, **settings):
+        with onward.start({"size": size}, dir="run", **settings) as run:
+            list(run.steps(onward.Loader(range(9), size), steps=2))
+
+    train(2)
+    with pytest.raises(OnwardError, match="batch size was 2"):
+        train(3, resume=True)
+    assert (onward.open_run("run").config, onward.open_run("run").status) == (
+        {"size": 2},
+        "finished",
+    )
+    train(2)

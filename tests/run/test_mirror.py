@@ -137,3 +137,21 @@ def test_fresh_sets_the_mirrors_copy_aside_too(place):
         [1],
         [3],
     ]
+
+
+def test_a_mirror_slower_than_the_rotation_still_gets_whole_checkpoints(monkeypatch):
+    upload, taken = Location.upload, []
+
+    def slowly(self, file):
+        wait_for(lambda before=len(taken): len(taken) > before + 3 or "end" in taken)
+        upload(self, file)
+
+    monkeypatch.setattr(Location, "upload", slowly)
+    with onward.start(dir="run", mirror="copies", checkpoint_every=1, keep=1) as run:
+        run.track(a={}, b={})
+        for step in run.steps(steps=2000):
+            taken.append(step.index)
+            if list(Path("copies").glob("run/checkpoints/*/manifest.json")):
+                break
+        taken.append("end")
+    assert len(taken) < 2000

@@ -1,8 +1,11 @@
 """`break`, `stop`, `save`, and several loops in one run."""
 
 import contextlib
+import itertools
+import sys
 
 import pytest
+import tqdm
 
 import onward
 from onward import Loader, OnwardError, dist
@@ -91,20 +94,122 @@ def test_break_saves_the_state_as_it_was_then_and_ends_the_loop_for_good(where, 
     assert onward.open_run("run").checkpoints == [finished]
 
 
-def test_an_exception_is_not_taken_for_a_break():
-    def script(caught):
-        with onward.start(dir="run") as run, contextlib.suppress(*caught):
-            for step in run.steps(steps=9):
-                for _ in step:
-                    if caught:
-                        raise KeyError
-                raise KeyError
+def by_break(steps):
+    for step in steps:
+        if step.index == 2:
+            break
 
-    with pytest.raises(KeyError):
-        script([])
-    with pytest.raises(OnwardError, match="half done"):
-        script([KeyError])
+
+def by_return(steps):
+    for _, step in enumerate(steps):
+        with contextlib.nullcontext():
+            if step.index == 2:
+                return step
+    return None
+
+
+def through_wrappers(steps):
+    def own(inner):
+        yield from inner
+
+    for step in own(tqdm.tqdm(steps)):
+        if step.index == 2:
+            break
+
+
+def by_islice(steps):
+    for step in itertools.islice(steps, 2):
+        list(step)
+
+
+def by_exception(steps):
+    with contextlib.suppress(KeyError):
+        for step in tqdm.tqdm(steps):
+            {0: 0, 1: 1}[step.index]
+
+
+def by_exit(steps):
+    with contextlib.suppress(SystemExit):
+        for step in steps:
+            with contextlib.nullcontext():
+                sys.exit(1) if step.index == 2 else None
+
+
+@pytest.mark.parametrize(
+    "leave", [by_break, by_return, through_wrappers, by_islice, by_exception, by_exit]
+)
+def test_only_leaving_on_purpose_ends_a_loop_and_that_is_saved_at_once(leave):
+    on_purpose = leave not in (by_exception, by_exit)
+    with onward.start(dir="run") as run:
+        leave(held := run.steps(steps=9))
+        assert onward.open_run("run").checkpoints == [2] * on_purpose
+        with run.evaluate("finally", Loader([0], 1)):
+            del held
+        if not on_purpose:
+            with pytest.raises(OnwardError, match="half done"):
+                list(run.steps(steps=10))
+    stored = onward.open_run("run")
+    assert (stored.checkpoints, stored.status) == (
+        ([2], "finished") if on_purpose else ([], "paused")
+    )
+
+
+def test_returning_from_inside_a_micro_batch_is_an_error():
+    def train(run):
+        for step in run.steps(steps=9):
+            for _ in step:
+                return
+
+    with pytest.raises(OnwardError, match="half done"), onward.start(dir="run") as run:
+        train(run)
     assert onward.open_run("run").checkpoints == []
+
+
+def logging_on_one_rank():
+    with onward.start(dir="run") as run:
+        for step in run.steps(steps=9):
+            if step.index == 2:
+                run.log(done=1) if dist.is_main() else None
+                break
+        return [step.index for step in run.steps(steps=4)]
+
+
+def test_ranks_agree_on_whether_the_step_of_a_break_counts():
+    assert launch(logging_on_one_rank, 2).results() == [[3], [3]]
+
+
+def test_a_replay_matches_evaluations_by_name_and_tracking_again_changes_no_rate(torch_kit):
+    def script(**settings):
+        def score(name):
+            with run.evaluate(name, Loader([0], 1)) as evaluation:
+                evaluation.log(lr=group["lr"])
+            return evaluation.results["lr"]
+
+        with onward.start(**settings) as run:
+            optimizer, scores = torch_kit.optimizer("SGD", torch_kit.net().parameters(), 1.0), []
+            for total in (2, 5):
+                run.track(optimizer=optimizer)
+                group = optimizer.param_groups[0]
+                score("baseline") if not run.resumed else None
+                scores.append(score("before"))
+                for _ in run.steps(steps=total):
+                    optimizer.param_groups[0]["lr"] /= 2
+        return scores, optimizer.param_groups[0]["lr"]
+
+    with pytest.raises(SystemExit):
+        script(dir="run", stop_at=3)
+    assert script(dir="run") == script(dir="unbroken") == ([1, 0.25], 1 / 32)
+
+
+def test_what_happens_between_loops_does_not_replace_the_best():
+    with onward.start(dir="run", best="max score") as run:
+        run.track(state=(state := {"weights": "trained"}))
+        for _ in run.steps(steps=1):
+            run.log(score=1)
+        state["weights"] = "reset"
+        run.save()
+        list(run.steps(steps=2))
+    assert (onward.open_run("run").load(state=state), state) == (1, {"weights": "trained"})
 
 
 def test_a_finished_run_can_be_made_longer():

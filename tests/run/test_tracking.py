@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import math
 import pickle
 import random
@@ -280,3 +281,22 @@ def test_eval_only_restores_takes_no_step_and_changes_nothing(kit):
     )
     with pytest.raises(OnwardError, match="no checkpoint to evaluate"):
         onward.start(resume=folder, eval_only=True)
+
+
+@pytest.mark.parametrize("stop_at", [2, 3])
+def test_a_copy_that_began_as_the_models_own_memory_comes_back_apart(torch_kit, stop_at):
+    def script(**settings):
+        with onward.start(**settings) as run:
+            model = torch_kit.nn.Linear(1, 1, bias=False)
+            torch_kit.fill(model.weight, 0)
+            kept = {"best": model.state_dict(), "pair": [np.zeros(1)] * 2}
+            run.track(kept=kept), run.track(model=model)
+            for step in run.steps(steps=5):
+                torch_kit.fill(model.weight, step.index)
+                if step.index == 1:
+                    kept.update(
+                        best=copy.deepcopy(model.state_dict()), pair=[np.ones(1), np.zeros(1)]
+                    )
+        return kept["best"]["weight"].item(), model.weight.item(), np.ravel(kept["pair"]).tolist()
+
+    assert resumed(script, stop_at) == (1, 4, [1, 0])

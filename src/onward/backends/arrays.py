@@ -74,6 +74,10 @@ def full(shape: Sequence[int], value: Any, like: Array) -> Array:
     return np.zeros(shape, like.dtype) if value == 0 else np.full(shape, value, like.dtype)
 
 
+def concatenate(parts: Sequence[Array]) -> Array:
+    return np.concatenate(parts)
+
+
 def rows(x: Array, indices: Array) -> Array:
     return np.asarray(x[indices])
 

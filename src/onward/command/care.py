@@ -1,13 +1,16 @@
 """`onward stop` and `onward verify`."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from onward.command.views.output import print_json, shown
 from onward.ground.errors import DamageError, OnwardError
 from onward.ground.folder import manifest
 from onward.ground.folder.journal import STOP_FILE
 from onward.run.sources import checkpoint_at
-from onward.run.stored import open_run
+from onward.run.stored import StoredRun, open_run
 
 
 def stop(folder: Path) -> None:
@@ -17,35 +20,38 @@ def stop(folder: Path) -> None:
     print(f"Asked {folder} to save and exit after its step.")
 
 
-def verify(place: str) -> bool:
-    run, whole = open_run(place), True
+def _problem(read: Callable[[], object]) -> str | None:
+    try:
+        read()
+    except (OnwardError, OSError) as error:
+        return str(error)
+    return None
 
-    def check(name: str, read: Callable[[], object]) -> None:
-        nonlocal whole
-        try:
-            read()
-            print(f"ok       {name}")
-        except (OnwardError, OSError) as error:
-            print(f"DAMAGED  {name}: {error}")
-            whole = False
 
-    def check_checkpoint(step: int) -> None:
-        try:
-            with checkpoint_at(run.dir, step) as checkpoint:
-                checkpoint.verify()
-        except OnwardError:
-            if step in run.checkpoints:  # Else a live run rotated it away meanwhile.
-                raise
-            return
-        if last < min(step, checkpoint.manifest["metrics"]["last"]["step"]):
-            raise DamageError(f"its files are whole, but metrics.jsonl ends at step {last}.")
+def _check_checkpoint(run: StoredRun, step: int, logged_to: int) -> None:
+    try:
+        with checkpoint_at(run.dir, step) as checkpoint:
+            checkpoint.verify()
+    except OnwardError:
+        if step in run.checkpoints:  # Else a live run rotated it away meanwhile.
+            raise
+        return
+    if logged_to < min(step, checkpoint.manifest["metrics"]["last"]["step"]):
+        raise DamageError(f"its files are whole, but metrics.jsonl ends at step {logged_to}.")
 
-    steps, reached, rows = run.checkpoints, run.journal()["step"], []
-    check("config.yaml", lambda: run.config)
-    check("metrics.jsonl", lambda: rows.extend(run.metrics[-1:]))
-    last = rows[0]["step"] if rows else -1
+
+def verify(place: str, as_json: bool) -> bool:
+    run, rows = open_run(place), list[dict[str, Any]]()
+    steps = run.checkpoints  # Before the metrics, which a live run writes first.
+    problems = {"config.yaml": _problem(lambda: run.config)}
+    problems["metrics.jsonl"] = _problem(lambda: rows.extend(run.metrics[-1:]))
     for step in steps:
-        check(f"checkpoints/{manifest.folder_name(step)}", lambda: check_checkpoint(step))  # noqa: B023
-    if reached and not steps:
-        print(f"DAMAGED  checkpoints: the run reached step {reached}, and has none.")
-    return whole and bool(steps or not reached)
+        check = functools.partial(_check_checkpoint, run, step, rows[0]["step"] if rows else -1)
+        problems[f"checkpoints/{manifest.folder_name(step)}"] = _problem(check)
+    if (reached := run.opened_with["step"]) and not steps:
+        problems["checkpoints"] = f"the run reached step {reached}, and has none."
+    if as_json:
+        print_json(problems)
+    for name, problem in () if as_json else problems.items():
+        print(f"DAMAGED  {name}: {shown(problem)}" if problem else f"ok       {name}")
+    return not any(problems.values())

@@ -1,7 +1,9 @@
 """`onward config`."""
 
+import json
 from pathlib import Path
 
+from onward.command.views.output import print_json
 from onward.ground.config.frozen import tree_of
 from onward.ground.config.load import load_config
 from onward.ground.config.secrets import Secrets
@@ -9,14 +11,24 @@ from onward.ground.config.tree import dotted, leaves
 from onward.ground.config.write import flat, to_yaml
 
 
-def resolved(file: Path, overrides: list[str], origins: bool) -> str:
+def show_config(file: Path, overrides: list[str], origins: bool, as_json: bool) -> None:
     tree = tree_of(load_config(file, overrides))
     values = Secrets(tree).storable()
     if not origins:
-        return to_yaml(values)
+        print_json(values) if as_json else print(to_yaml(values), end="")
+        return
     where = {
         dotted(path[:n]): origin for path, _, origin in leaves(tree) for n in range(len(path) + 1)
     }
+    if as_json:
+        print_json(
+            {
+                name: {"value": json.loads(text), "origin": str(where[name])}
+                for name, text in flat(values).items()
+            }
+        )
+        return
     lines = {f"{name}: {text}": where[name] for name, text in flat(values).items()}
     width = min(60, max(map(len, lines), default=0))
-    return "".join(f"{line:<{width}}  # {origin}\n" for line, origin in lines.items())
+    for line, origin in lines.items():
+        print(f"{line:<{width}}  # {origin}")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from onward.command.views.output import refuse_to_overwrite
 from onward.ground.errors import OnwardError, listed
 from onward.ground.files import replacing
 from onward.parts.checkpoints.record import Record
@@ -17,10 +18,13 @@ def export(place: str, target: Path | None, step: str | None, name: str | None) 
         name = name or (models[0] if len(models) == 1 else "model")
         if name not in models:
             raise OnwardError(
-                f"Choose a model with --model. The run has {listed(models) or 'none'}."
+                f"The run has {listed(models)}. Choose one with --model."
+                if models
+                else "The run tracks no model."
             )
         record = Record("", whole_arrays(checkpoint.records(name)))
     target = target or Path(f"{run.name}-{name}.safetensors")
+    refuse_to_overwrite(target, ".safetensors")
     framework = "pd" if "paddle" in run.opened_with["attempts"][-1]["environment"] else "pt"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

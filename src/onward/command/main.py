@@ -115,11 +115,12 @@ def config(
     origins: Annotated[
         bool, typer.Option("--origins", help="Show where each value came from.")
     ] = False,
+    json: Json = False,
 ) -> None:
     """Print a config as a run would store it: resolved, and without secrets."""
-    from onward.command.config import resolved
+    from onward.command.config import show_config
 
-    print(resolved(file, overrides or [], origins), end="")
+    show_config(file, overrides or [], origins, json)
 
 
 @app.command(epilog="Example: onward stop runs/config-3fa2c1d9")
@@ -131,11 +132,11 @@ def stop(folder: RunFolder) -> None:
 
 
 @app.command(epilog="Example: onward verify runs/config-3fa2c1d9")
-def verify(folder: Place) -> None:
+def verify(folder: Place, json: Json = False) -> None:
     """Check every file of a run against its checksum. The exit status is 1 if any is damaged."""
     from onward.command.care import verify
 
-    raise typer.Exit(0 if verify(folder) else 1)
+    raise typer.Exit(0 if verify(folder, json) else 1)
 
 
 @app.command(

@@ -19,15 +19,21 @@ from onward.run.sources import checkpoint_at
 from onward.run.stored import StoredRun
 
 
-def _prepare(run: StoredRun, folder: Path, step: int) -> int:
+def _prepare(run: StoredRun, folder: Path, step: int, attempt: int) -> int:
     """A copy of the run as it was at its last checkpoint before `step`."""
     start = max((each for each in run.checkpoints if each < step), default=0)
     (folder / "checkpoints").mkdir(parents=True)
     if start:
         with checkpoint_at(run.dir, start) as checkpoint:
             shutil.copytree(checkpoint.path, folder / "checkpoints" / manifest.folder_name(start))
-    (folder / "config.yaml").write_bytes(run.read("config.yaml"))
-    Journal(folder, run.journal()).update(step=start)
+    later = (
+        f"code/config.until-attempt-{n}.yaml"
+        for n in range(attempt, len(run.opened_with["attempts"]))
+    )
+    (folder / "config.yaml").write_bytes(
+        next(filter(None, map(run.read, later)), run.read("config.yaml"))
+    )
+    Journal(folder, run.journal()).update(step=start, references=[])
     return start
 
 
@@ -47,14 +53,15 @@ def replay(
 ) -> None:
     run = StoredRun(place)
     attempts = run.opened_with["attempts"]
-    attempt = next((a for a in reversed(attempts) if a["from_step"] < step), attempts[0])
+    number = max(n for n, each in enumerate(attempts, 1) if n == 1 or each["from_step"] < step)
+    attempt = attempts[number - 1]
     ranks = 1 if debug else ranks or attempt["ranks"]
     if not os.path.isdir(attempt["cwd"]):
         attempt["cwd"] = os.getcwd()
     threads = attempt["environment"].get("threads")
     with tempfile.TemporaryDirectory(prefix="onward-replay-") as scratch:
         folder = Path(scratch)
-        start = _prepare(run, folder / "run", step)
+        start = _prepare(run, folder / "run", step, number)
         if not as_json:
             print(f"Replaying from step {start} on {ranks} rank{'s' * (ranks > 1)}.", flush=True)
 
@@ -69,6 +76,7 @@ def replay(
                 variables={"OMP_NUM_THREADS": str(threads)} if threads else {},
                 may_fail=True,
                 resume=folder / "run",
+                seed=attempt["seed"],
                 stop_at=stop_at,
                 checkpoint_every=max(1, step - 1) if each else 10**12,
                 keep=1000,
@@ -78,6 +86,13 @@ def replay(
         if (found := again(step, debug=debug)) is None:
             raise OnwardError(f"The run ended before step {step}.")
         changes = StoredRun(folder / "run").journal()["attempts"][-1]["changes"]
+        changes = [line for line in changes if " -> " not in line]  # The config is that attempt's.
+        changes += [
+            f"{line}, at step {each['from_step']}"
+            for each in attempts[:number]
+            for line in each["changes"]
+            if each["from_step"] > start
+        ]
         alone = None
         if each and found["samples"]:
             shutil.rmtree(
@@ -122,7 +137,7 @@ def _result(
 
 def _print(result: dict[str, Any]) -> None:
     for change in result["changes"]:
-        print(f"Changed since the run: {shown(change)}")
+        print(f"Not as it ran: {shown(change)}")
     print(f"Step {result['step']} has the samples {result['samples'] or 'of a stream, or none'}.")
     if result["under_subset"]:
         print(f"In the dataset under the Subset, those are {result['under_subset']}.")

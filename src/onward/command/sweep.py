@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from onward.command.launch import on_ending_signals, wait_heeding_signals
 from onward.command.rerun import python
 from onward.command.views.output import printable
+from onward.ground.config.read import SUFFIXES
+from onward.ground.config.scalars import scalar
 from onward.ground.errors import OnwardError
 from onward.ranks.signals import PAUSED
 
@@ -30,7 +32,7 @@ def _choices(text: str) -> list[str]:
             parts.append("")
         else:
             parts[-1] += token
-    return list(dict.fromkeys(parts))
+    return list({repr(scalar(part)): part for part in parts}.values())  # 0.1 and 1e-1 are one run.
 
 
 def grid(words: Sequence[str]) -> list[tuple[str, list[str]]]:
@@ -39,16 +41,29 @@ def grid(words: Sequence[str]) -> list[tuple[str, list[str]]]:
     >>> [label for label, _ in grid(["a.py", "lr=1,2", "betas=[0.9,0.99]", "seed=0"])]
     ['lr=1', 'lr=2']
     """
-    axes = []
-    for word in words:
+    axes, joined = [], list[str]()
+    for word in words:  # `--seed 0,1` is `--seed=0,1`.
+        follows_flag = (
+            joined and joined[-1][:2] == "--" and "=" not in joined[-1] + word and "," in word
+        )
+        joined.append(f"{joined.pop()}={word}" if follows_flag else word)
+    keys = [word.partition("=")[0].lstrip("+-") for word in joined if "=" in word]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise OnwardError(f"`{twice[0]}` is given twice. Put all its values in one list.")
+    for word in joined:
         key, equals, text = word.partition("=")
+        if key in ("-j", "--jobs", "--devices", "--slurm", "--sbatch"):
+            raise OnwardError(
+                f"{key} is an option of `onward sweep`, so it goes before the script."
+            )
         if key in _ONE_FOLDER or (key == "--resume" and text):
             raise OnwardError(f"{key} would put all the runs in one folder. Use --name.")
         fixed = not equals or key in ("--device", "--ignore")
         key = (
             "--seed" if key == "seed" else key
         )  # The flag works whether the config has one or not.
-        axes.append([word] if fixed else [f"{key}={choice}" for choice in _choices(text)])
+        files = word.split(",") if word.lower().endswith(SUFFIXES) and not equals else [word]
+        axes.append(files if fixed else [f"{key}={choice}" for choice in _choices(text)])
     points = list(itertools.islice(itertools.product(*axes), _MOST + 1))
     if len(points) > _MOST:
         raise OnwardError(f"This grid has more than {_MOST:,} runs. Split it.")

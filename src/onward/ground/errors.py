@@ -28,7 +28,7 @@ def nearest(word: object, known: Iterable[object]) -> str:
     import difflib
 
     names = {str(name).lower(): name for name in known}
-    close = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
+    close = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.6)
     return f" Did you mean `{names[close[0]]}`?" if close else ""
 
 

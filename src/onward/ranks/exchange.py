@@ -124,7 +124,7 @@ def broadcast(obj: T, source: int = 0) -> T:
         raise OnwardError(
             f"There is no rank {source} among {world.world_size()} to broadcast from."
         )
-    return gather(obj if world.rank() == source else None)[source]  # type: ignore[return-obj]
+    return gather(obj if world.rank() == source else None)[source]  # type: ignore[return-value]
 
 
 def barrier() -> None:

@@ -1,6 +1,7 @@
 """One attempt at a run: what it holds while it lives, and what it records when it ends."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import platform
@@ -12,10 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onward.ground import code, files, launch
+from onward.ground import code, launch
 from onward.ground.config.secrets import Secrets
 from onward.ground.config.write import to_yaml
-from onward.ground.errors import OnwardError, if_uncaught
+from onward.ground.errors import OnwardError, if_uncaught, listed
 from onward.ground.folder import provenance
 from onward.ground.folder.journal import STOP_FILE, continuation
 from onward.ground.folder.mirror import Mirror
@@ -30,7 +31,6 @@ from onward.run.claim import Claim
 logger = logging.getLogger("onward")
 
 _FOR_ONE_LAUNCH = ("resume", "fresh", "eval_only", "stop_at")
-_MIRROR_SECONDS = 20.0  # When the job is being ended, and has about 30.
 
 
 class Attempt:
@@ -49,6 +49,8 @@ class Attempt:
         self.lock = claim.lock if claim else None
         self.mirror: Mirror | None = None
         self.saved_step = 0
+        self._accepted = False
+        self._was_finished = bool(self.journal and self.journal.entries["status"] == "finished")
         self.finish_writing: Callable[[float], None] = lambda seconds: None
         self._claim, self._settings, self._secrets, self._hosts = claim, settings, secrets, hosts
         self.signals = Signals(overheard=board is not None)
@@ -61,6 +63,8 @@ class Attempt:
             return
         for line in claim.notes:
             logger.info("%s", line)
+        if hidden := self._secrets.hidden_keys():
+            logger.info("Taken for secrets, so neither stored nor compared: %s.", listed(hidden))
         for line in claim.changes:
             logger.warning("Changed since the last attempt: %s", line)
         if journal is None:
@@ -78,7 +82,6 @@ class Attempt:
                     *(name, before[name], value),
                 )
         command = self._secrets.scrub_command(_command())
-        weights = self._secrets.scrub(str(claim.weights)) if claim.weights else None
         attempt = {
             "command": command,
             "cwd": os.getcwd(),
@@ -86,32 +89,46 @@ class Attempt:
             "ranks": len(self._hosts),
             "environment": environment,
             "from_step": step,
-            "changes": claim.changes,
+            "seed": claim.identity.seed,
+            "changes": [],
             "submission": launch.submission()[0],
             "git_commit": None,
         }
-        known = {
-            name: digest for name in journal.entries["code"] if (digest := code.checksum(name))
-        }
-        # The journal comes first: it is what marks the folder as a run's.
-        journal.begin(
-            attempt, claim.identity, weights=weights, code=known | code.own_modules(known)
+        journal.begin(attempt)
+        if not step:
+            self.accept_changes()
+        journal.attempts[-1]["git_commit"] = provenance.record_git(
+            self.folder, len(journal.attempts), self._secrets
         )
-        config = self._secrets.storable()
-        for name in _FOR_ONE_LAUNCH:
-            (config.get("onward") or {}).pop(name, None)
-        files.write_text(self.folder / "config.yaml", to_yaml(config))
-        commit = provenance.record_code(self.folder, len(journal.attempts), self._secrets)
-        journal.attempts[-1]["git_commit"] = commit
         journal.update()
         (self.folder / STOP_FILE).unlink(missing_ok=True)
         (self.folder / "media").mkdir(exist_ok=True)
         if claim.remote is not None:
             self.mirror = Mirror(self.folder, claim.remote)
 
+    def accept_changes(self) -> None:
+        """The run takes on this attempt's config and code, once its checkpoint is known to fit."""
+        claim, journal, secrets = self._claim, self.journal, self._secrets
+        if claim is None or journal is None or self._accepted:
+            return
+        self._accepted, journal.attempts[-1]["changes"] = True, claim.changes
+        known = {
+            name: digest for name in journal.entries["code"] if (digest := code.checksum(name))
+        }
+        journal.update(
+            identity=dataclasses.asdict(claim.identity),
+            weights=secrets.scrub(str(claim.weights)) if claim.weights else None,
+            code=known | code.own_modules(known),
+            references=secrets.references(),
+        )
+        config = secrets.storable()
+        for name in _FOR_ONE_LAUNCH:
+            (config.get("onward") or {}).pop(name, None)
+        provenance.record_inputs(self.folder, len(journal.attempts), to_yaml(config), secrets)
+
     def note(self, **entries: Any) -> None:
         """Update the journal, also with the modules that were imported since the start."""
-        if self.journal is not None:
+        if self.journal is not None and self._accepted:
             known = self.journal.entries["code"]
             self.journal.update(code=known | code.own_modules(known), **entries)
 
@@ -173,8 +190,13 @@ class Attempt:
         with contextlib.suppress(*([] if status == "finished" else [OSError])):  # A full disk.
             self.note()
             self.journal.end(status, reason and self._secrets.scrub(reason), self.saved_step)
-        patience = _MIRROR_SECONDS if self.signals.arrived() or status == "crashed" else None
-        if self.mirror is None or not (cause := self.mirror.finish(patience)):
+            if self._was_finished and not self._accepted:  # A launch that was refused.
+                self.journal.update(status="finished", reason=None)
+
+        def is_urgent() -> bool:
+            return status == "crashed" or self.signals.arrived()
+
+        if self.mirror is None or not (cause := self.mirror.finish(is_urgent)):
             return None
         failure = self._secrets.scrub(
             f"The mirror is not up to date: {cause}. The run is whole in {self.folder}; "

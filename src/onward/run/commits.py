@@ -17,7 +17,7 @@ from onward.run.keeper import Keeper
 from onward.run.pace import Pace
 from onward.run.phase import Phase
 from onward.run.reporter import Reporter
-from onward.run.saver import Saver, Taken
+from onward.run.saver import Saver
 
 logger = logging.getLogger("onward")
 
@@ -34,6 +34,7 @@ class Wishes:
 class _Message(NamedTuple):
     entries: list[Entry]
     wishes: Wishes
+    step: int
     next_meeting: int
     has_left: bool
 
@@ -46,9 +47,8 @@ class Commits:
         self.step: int = stored.get("step", 0)
         self.phases = [Phase(**fields) for fields in stored.get("phases", ())]
         self.stopped: str | None = stored.get("stopped")
-        self.results: list[str] = stored.get(
-            "results", []
-        )  # Of evaluations outside loops, as JSON.
+        # Of evaluations outside loops, as JSON, for a replay.
+        self.results: dict[str, str] = stored.get("results", {})
 
         self.wishes = Wishes()
         self.evaluated = False  # In this step, as every rank knows.
@@ -96,11 +96,9 @@ class Commits:
         if self.progress is not None and now >= self.progress.redraw_at:
             self.progress.draw(self.step)
 
-    def end_early(self, index: int, entries: list[Entry], state: Taken) -> None:
-        """The script left the loop in step `index`, with these logged values and this state."""
-        if not self._meetings.hold(
-            index + 1, False, True, lambda: self._meet(left=(entries, state))
-        ):
+    def end_early(self, index: int) -> None:
+        """The script left the loop in step `index`."""
+        if not self._meetings.hold(index + 1, False, True, lambda: self._meet(left=True)):
             raise self._left_alone()
 
     def _left_alone(self) -> OnwardError:
@@ -109,19 +107,17 @@ class Commits:
             "them or on none; to end the loop from one rank, call `run.stop(reason)`."
         )
 
-    def _meet(
-        self, *, entering: bool = False, left: tuple[list[Entry], Taken] | None = None
-    ) -> None:
+    def _meet(self, *, entering: bool = False, left: bool = False) -> None:
         """The one exchange of a flush. It carries the logged values and each rank's wishes."""
         pace, saver, phase, step = self._pace, self.saver, self.phases[-1], self.step
         own, self.wishes = self.wishes, Wishes()
         own.save |= not entering and world.is_main() and pace.is_save_due(step, time.monotonic())
-        entries = left[0] if left else self._context.log.drain()
-        messages = self._exchange(
-            _Message(entries, own, pace.propose(step, phase.total), bool(left))
-        )
+        proposal = pace.propose(step, phase.total)
+        messages = self._exchange(_Message(self._context.log.drain(), own, step, proposal, left))
         if len({message.has_left for message in messages}) > 1:
             raise self._left_alone()
+        # A step that was left counts if any rank has done something in it.
+        step = self.step = max(message.step for message in messages)
         pace.met(step, messages[0].next_meeting)
         rows, line = self.reporter.write([message.entries for message in messages], in_loop=True)
         if self.progress is not None:
@@ -139,8 +135,11 @@ class Commits:
         best = saver.better_in(rows, step)
         saver.best = best or saver.best
         final = phase.end is not None or pause is not None
-        if best or final or any(wish.save for wish in wishes):
-            saver.save(step, left[1] if left else saver.take(), self._position(), wait=final)
+        wished = best or final or any(wish.save for wish in wishes)
+        # What the script did between two loops, it does again on a resume.
+        is_saved = entering and phase.end is None and saver.latest and saver.latest.step == step
+        if wished and not is_saved:
+            saver.save(step, self._position(), wait=final)
             pace.saved()
         if pause:
             self.paused = Paused(pause)

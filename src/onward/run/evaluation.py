@@ -39,7 +39,7 @@ class Evaluation:
     ) -> None:
         if not isinstance(name, str) or not isinstance(loader, Loader):
             raise OnwardError("`run.evaluate` takes a name and an `onward.Loader`, in that order.")
-        self.log = Recorder()
+        self.log = Recorder(context.log.scrub)
         self.is_repeat = False
         self._context, self._name, self._loader = context, name, loader
         self._models, self._done = models, done
@@ -168,6 +168,4 @@ def _joined(name: str, numbered: list[tuple[int, Any]]) -> Any:
         raise OnwardError(
             f"`{name}` has another shape in each batch. Collect `list({name})` instead."
         )
-    return ops.from_numpy(
-        np.concatenate([ops.to_numpy(part) for part in parts]), ops.dtype(parts[0])
-    )
+    return ops.concatenate(parts)

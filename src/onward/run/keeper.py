@@ -1,12 +1,13 @@
 """The tracked objects: restoring them, and checking that they are what a resume needs."""
 
+import contextlib
 import logging
 from typing import Any
 
 from onward import backends
 from onward.ground.errors import CheckpointError, OnwardError, listed, nearest
 from onward.parts.checkpoints.finite import not_finite
-from onward.parts.checkpoints.objects import Tracked, members, weights_of
+from onward.parts.checkpoints.objects import Tracked, identity_of, members, weights_of
 from onward.parts.checkpoints.record import Record
 from onward.parts.checkpoints.store import Checkpoint
 from onward.parts.checkpoints.weights import Weights
@@ -26,33 +27,37 @@ class Keeper:
         # The keys of the weights in each object's record, less those that began as not finite.
         self.watched: dict[str, list[str]] = checkpoint.manifest["watched"] if checkpoint else {}
         self._context, self._weights = context, weights
+        self._declared: dict[int, Any] = {}
         self._as_tracked: dict[str, str] | None = None if checkpoint else {}
         self._shared_disk = all(exchange.gather(checkpoint is None or checkpoint.is_here()))
 
-    def track(self, name: str, thing: Any, in_earlier_loop: bool) -> None:
-        if not name.isidentifier() or any(
-            n != name and n.lower() == name.lower() for n in self.objects
-        ):
-            raise OnwardError(
-                f"`{name}` names a file, so it must be an identifier that no other shares in any "
-                "case."
-            )
-        tracked = self.objects[name] = Tracked(name, thing)
-        if self.checkpoint is not None:
-            if name not in self.checkpoint.kinds:
+    def track(self, objects: dict[str, Any], in_earlier_loop: bool) -> None:
+        for name, thing in objects.items():
+            alike = [
+                other for other in self.objects if other != name and other.lower() == name.lower()
+            ]
+            if not name.isidentifier() or alike:
+                raise OnwardError(
+                    f"`{name}` names a file, so it must be an identifier, and differ from the "
+                    "other tracked names by more than its case."
+                )
+            self.objects[name] = Tracked(name, thing, self._declared)
+        for name in objects:
+            if self.checkpoint is None:
+                self._begin(self.objects[name])
+            elif name not in self.checkpoint.kinds:
                 raise CheckpointError(
                     f"`{name}` is tracked, but {self.checkpoint.path} has only "
                     f"{listed(self.checkpoint.kinds)}.{nearest(name, self.checkpoint.kinds)} "
                     "To start a new run from its weights, use --weights."
                 )
-            try:
-                self._restore(tracked, self.checkpoint)
-            except CheckpointError:
-                if (
-                    not in_earlier_loop
-                ):  # Else the script may yet reshape it, and `enter` restores it.
-                    raise
-            return
+            else:
+                # Before an earlier loop it may not fit yet. `enter` then restores it.
+                with contextlib.suppress(*[CheckpointError] * in_earlier_loop):
+                    self._restore(self.objects[name], self.checkpoint)
+
+    def _begin(self, tracked: Tracked) -> None:
+        name, thing = tracked.name, tracked.thing
         self.watched.pop(name, None)
         if self._weights is not None and tracked.kind == "model":
             self._weights.give(name, thing, backends.owner_of_model(thing, "track"))
@@ -76,7 +81,15 @@ class Keeper:
             records = [sent[checkpoint.file_of(tracked.name, self._saved_rank(checkpoint))]]
             if records[0].is_sharded:
                 raise CheckpointError("A sharded checkpoint needs a disk that all ranks share.")
-        tracked.restore(records, self._context.accelerator)
+        tracked.restore(records, self._context.accelerator, self._shared_by(tracked))
+
+    def _shared_by(self, tracked: Tracked) -> set[Any]:
+        """The tensors in a dict or a list that are also another object's, as in `state_dict()`."""
+        own = (
+            set(map(identity_of, tracked.flat()[1].values())) if tracked.kind == "values" else set()
+        )
+        others = (each for each in self.objects.values() if own and each is not tracked)
+        return own.intersection(identity_of(x) for each in others for x in each.flat()[1].values())
 
     @staticmethod
     def _saved_rank(checkpoint: Checkpoint) -> int:
@@ -99,7 +112,8 @@ class Keeper:
             self._come_back(self.checkpoint)
         if self._weights is not None and not self._weights.used:
             raise OnwardError(
-                f"No model took the weights in {self._weights.path}. Track one before the loop."
+                f"No model took the weights in {self._weights.path}. "
+                "Track one (a Module or a Layer) before the loop."
             )
         for name, tracked in self.objects.items():
             if name in self.watched:
@@ -127,6 +141,8 @@ class Keeper:
                 "or start a new run with --weights."
             )
         # The script has run its set-up again, and the checkpoint already holds the effect of that.
+        for tracked in [each for each in self.objects.values() if self._shared_by(each)]:
+            self._restore(tracked, checkpoint)
         for name in self.differing_from(checkpoint):
             logger.debug("`%s` changed after `track`, and is restored again.", name)
             self._restore(self.objects[name], checkpoint)
@@ -152,7 +168,7 @@ class Keeper:
         stored = {ops.identity(x) for x in tensors if ops.is_tensor(x)}
         for model in context.models:
             trained = filter(training.is_trainable, weights_of(model))
-            if any(_identity(p) not in stored for p in trained if 0 not in _local(p).shape):
+            if any(identity_of(p) not in stored for p in trained if 0 not in _local(p).shape):
                 raise OnwardError(
                     f"The {type(model).__name__} given to `parallel` is not tracked, so a resume "
                     "would start it from scratch. Add `run.track(model=model)` before the loop."
@@ -187,17 +203,12 @@ def _local(tensor: Any) -> Any:
     return (ops.shard(tensor) or [tensor])[0]
 
 
-def _identity(tensor: Any) -> Any:
-    ops: Any = backends.tensors_of(tensor)
-    return ops.identity(_local(tensor))
-
-
 def _weights_in(tracked: Tracked) -> Record:
     """The parameters of the models in an object, without their buffers."""
     wanted = set()
     for model in members(tracked.thing, "model"):
         buffers = backends.owner_of_model(model, "track").training.buffers(model)
-        wanted |= set(map(_identity, weights_of(model))) - set(map(_identity, buffers))
+        wanted |= set(map(identity_of, weights_of(model))) - set(map(identity_of, buffers))
     tensors = tracked.flat()[1] if wanted else {}
     tensors = {key: x for key, x in tensors.items() if 0 not in x.shape}  # These have no identity.
-    return Record.of_flat(None, {key: x for key, x in tensors.items() if _identity(x) in wanted})
+    return Record.of_flat(None, {key: x for key, x in tensors.items() if identity_of(x) in wanted})

@@ -4,54 +4,49 @@ A resumed script runs from its top. Until it reaches the `run.steps` that the ch
 in, it is being replayed: earlier loops yield nothing, and what it logs is in the file already.
 """
 
+import collections
 import contextlib
 import json
 import logging
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from onward.ground.errors import OnwardError, nearest
 from onward.parts.data.loader import Loader
-from onward.parts.metrics.entries import Entry
 from onward.ranks import exchange, world
 from onward.ranks.seeding import Seeder
 from onward.ranks.signals import Paused
+from onward.run import leaving, reporter
 from onward.run import phase as phases
-from onward.run import reporter
 from onward.run.attempt import Attempt
 from onward.run.commits import Commits
 from onward.run.context import Context
 from onward.run.keeper import Keeper
 from onward.run.phase import Phase
 from onward.run.probe import Probe
-from onward.run.saver import Taken
 from onward.run.step import Feed, Step
 
 logger = logging.getLogger("onward")
-
-
-class _Left(NamedTuple):
-    """A loop that was left, by `break` or by an exception: only what happens next can tell."""
-
-    step: int  # Its index.
-    entries: list[Entry]
-    state: Taken | Exception | None  # None in the middle of a micro-batch loop.
 
 
 class Loop:
     def __init__(self, context: Context, attempt: Attempt, keeper: Keeper, started: float) -> None:
         self.commits = Commits(context, attempt, keeper, started)
         self.current: Step | None = None
-        self.left: _Left | None = None
+        self.cut_short: int | None = None  # The step that an exception left the loop in.
+        self._deferred: BaseException | None = None
         self._context, self._attempt, self._keeper = context, attempt, keeper
         self._eval_only = context.settings.eval_only
         self._probe = Probe.asked_for(context, keeper)
-        self._entered = self._results_seen = 0
+        self._entered = 0
+        self._evaluations: collections.Counter[str] = collections.Counter()
         self._streams: list[Any] = []
         context.log.step = context.watch.step = self.commits.step
         context.log.hold_back()
-        if not self._replaying:
-            self._open_metrics()
+        if keeper.checkpoint is None:
+            self._open_metrics(reporter.START)
+        elif self._eval_only:
+            context.log.open(attempt.folder / "eval-only" / "metrics.jsonl")
 
     @property
     def _replaying(self) -> bool:
@@ -62,12 +57,8 @@ class Loop:
         """Whether a loop that is being replayed still lies ahead."""
         return self._entered < len(self.commits.phases) - 1
 
-    def _open_metrics(self) -> None:
-        log, attempt, checkpoint = self._context.log, self._attempt, self._keeper.checkpoint
-        if checkpoint is not None and self._eval_only:
-            log.open(attempt.folder / "eval-only" / "metrics.jsonl")
-            return
-        position: Any = checkpoint.manifest["metrics"] if checkpoint else reporter.START
+    def _open_metrics(self, position: Any) -> None:
+        log, attempt = self._context.log, self._attempt
         log.drain()
         log.open(attempt.folder / "metrics.jsonl", position["bytes"])
         self.commits.reporter.rewound(position)
@@ -80,7 +71,13 @@ class Loop:
         self, loader: Loader | None, steps: int | None, epochs: int | None
     ) -> Generator[Step, None, None]:
         context, commits, probe = self._context, self.commits, self._probe
-        self.settle()
+        self.raise_deferred()
+        if self.cut_short is not None:
+            raise OnwardError(
+                f"An exception left the last loop in step {self.cut_short}, which is half done, so "
+                "training cannot go on from here. Catch it inside the loop, "
+                "or run the command again."
+            )
         phase = self._enter(loader, steps, epochs)
         if phase is not None:
             feed = Feed(context, loader, phase, commits.step)
@@ -129,7 +126,7 @@ class Loop:
         replayed, self._entered = self.in_earlier_loop, number + 1
         if loader is not None and loader.stream is not None and loader.stream not in self._streams:
             self._streams.append(loader.stream)
-            keeper.track(f"_stream{len(self._streams)}", loader.stream.position, replayed)
+            keeper.track({f"_stream{len(self._streams)}": loader.stream.position}, replayed)
         stored = commits.phases[number] if number < len(commits.phases) else None
         if replayed or (commits.stopped and stored is None):
             return None
@@ -139,9 +136,11 @@ class Loop:
         phase = phases.plan(loader, steps, epochs, commits.phases[:number], stored, context.exact)
         if self._probe is not None:
             self._probe.adjust(phase)
-        if stored is not None:
-            self._open_metrics()
+        position = keeper.checkpoint and keeper.checkpoint.manifest["metrics"]
         keeper.enter()
+        if position:
+            self._open_metrics(position)
+        self._attempt.accept_changes()
         commits.flush(replaying=False)
         commits.phases[number:] = [phase]
         self._attempt.note(steps=max(phase.total, commits.step))
@@ -153,57 +152,54 @@ class Loop:
         return phase
 
     def _leave(self, step: Step) -> None:
-        """Keep the state as it is now, before the code after the loop can change it."""
+        """After `break`, end the phase here. Python would ignore what this raises, so it waits."""
         context, commits = self._context, self.commits
         try:
-            if not step._in_pass and (step._passes or step._loaded or context.log.has_any()):
-                step._end()
-                commits.step += 1
-            state = None if step._in_pass else commits.saver.take()
-            self.left = _Left(step.index, context.log.drain(), state)
-        except Exception as error:  # It must not hide the exception that may be on its way up.
-            self.left = _Left(step.index, [], error)
+            if not leaving.was_on_purpose():
+                self.cut_short = step.index
+            elif step._in_pass:
+                raise OnwardError(
+                    f"The loop was left inside the micro-batch loop of step {step.index}, so that "
+                    "step is half done and nothing was saved. To end a loop early, `break` after "
+                    "the micro-batches, or call `run.stop(reason)`."
+                )
+            else:
+                if step._passes or step._loaded or context.log.has_any():
+                    step._end()
+                    commits.step += 1
+                commits.end_early(step.index)
+                self._heed_signal()
+        except BaseException as error:
+            self._deferred = error
         step._over, context.log.step = True, commits.step
         step._leave_micro_batch()
         context.seed(f"after-loop/{self._entered}")
 
-    def settle(self) -> None:
-        """The script goes on after leaving a loop, so that was a `break`: end the phase there."""
-        if (left := self.left) is None:
-            return
-        self.left = None
-        if isinstance(left.state, Exception):
-            raise left.state
-        if left.state is None:
-            raise OnwardError(
-                f"The loop was left inside the micro-batch loop of step {left.step}, so that step "
-                "is half done and nothing was saved. To end a loop early, `break` after the "
-                "micro-batches, or call `run.stop(reason)`."
-            )
-        with self._finishing_first():
-            self.commits.end_early(left.step, left.entries, left.state)
-        self._heed_signal()
+    def raise_deferred(self) -> None:
+        if self._deferred is not None:
+            raise self._deferred
 
     def evaluated(self, name: str, results: dict[str, Any]) -> dict[str, Any]:
         """Log an evaluation's results and give them back. A replay gets the first time's."""
         log, commits = self._context.log, self.commits
         if self.current is None and not self._eval_only:
-            seen, self._results_seen = self._results_seen, self._results_seen + 1
-            if self._replaying and seen < len(commits.results):
-                return dict(json.loads(commits.results[seen]))
-            commits.results[seen:] = [json.dumps(results)]
+            self._evaluations[place := f"{self._entered}/{name}"] += 1
+            key = f"{place}/{self._evaluations[place]}"
+            if self._replaying and key in commits.results:
+                return dict(json.loads(commits.results[key]))
+            commits.results[key] = json.dumps(results)
         if world.is_main():
             log.add_row(row := {f"{name}/{key}": value for key, value in results.items()})
             if row:
                 logger.info("step %d  %s", log.step, log.columns.line(row))
-        if self.current is None:
+        if self.current is None and self.cut_short is None:
             commits.flush(replaying=self._replaying)
         commits.evaluated = self.current is not None
         return results
 
     def finish(self) -> None:
         """The script is done. All ranks must call."""
-        self.settle()
+        self.raise_deferred()
         keeper, commits, saver = self._keeper, self.commits, self.commits.saver
         if self._replaying:
             raise OnwardError(
@@ -227,10 +223,10 @@ class Loop:
             hint = nearest(saver.rule.name, commits.reporter.latest)
             logger.warning("No checkpoint is the best: `%s` had no value.%s", saver.rule.name, hint)
 
-    def close(self, *, failed: bool) -> None:
-        if failed and self.left is not None and not world.is_distributed():
+    def close(self) -> None:
+        if self.cut_short is not None and not world.is_distributed():
             # The finished steps since the last flush are often what explains the failure.
-            with contextlib.suppress(OnwardError):
-                finished = [entry for entry in self.left.entries if entry[0] <= self.left.step]
-                self.commits.reporter.write([finished], in_loop=True)
+            with contextlib.suppress(OnwardError, RuntimeError):
+                entries = [e for e in self._context.log.drain() if e[0] <= self.cut_short]
+                self.commits.reporter.write([entries], in_loop=True)
         self.commits.close()

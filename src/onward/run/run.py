@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -17,6 +17,7 @@ from onward.parts.metrics.images import write_image
 from onward.parts.metrics.log import MetricLog
 from onward.ranks import exchange, world
 from onward.ranks.seeding import Seeder
+from onward.ranks.signals import Paused
 from onward.run import phase
 from onward.run.attempt import Attempt
 from onward.run.context import Context
@@ -28,6 +29,22 @@ from onward.run.step import Step
 logger = logging.getLogger("onward")
 
 Model = TypeVar("Model")
+
+
+class _Steps:
+    """A `for` gets a generator that only it holds, so that `break` closes that at once."""
+
+    def __init__(self, begin: Callable[[], Generator[Step, None, None]]) -> None:
+        self._begin = begin
+        self._begun: Generator[Step, None, None] | None = None
+
+    def __iter__(self) -> Iterator[Step]:
+        begun, self._begun = self._begun, None
+        return begun or self._begin()
+
+    def __next__(self) -> Step:
+        self._begun = self._begun or self._begin()
+        return next(self._begun)
 
 
 class Run:
@@ -66,7 +83,7 @@ class Run:
     def _check_open(self) -> None:
         if Run.open is not self:
             raise OnwardError("This run is closed. Use it inside its `with` block.")
-        self._loop.settle()
+        self._loop.raise_deferred()
 
     def _check_outside_loop(self, what: str) -> None:
         self._check_open()
@@ -100,8 +117,7 @@ class Run:
         and of plain values. All are restored in place. Initialise and load weights before this.
         """
         self._check_outside_loop("track")
-        for name, thing in objects.items():
-            self._keeper.track(name, thing, self._loop.in_earlier_loop)
+        self._keeper.track(objects, self._loop.in_earlier_loop)
         self._tracks += 1
         self._context.seed = Seeder(self.seed)
         self._context.seed(f"track/{self._tracks}")
@@ -117,9 +133,13 @@ class Run:
         """
         self._check_outside_loop("steps")
         phase.check_call(loader, steps, epochs)
-        generator = self._loop.run(loader, steps, epochs)
-        self._steps = weakref.ref(generator)  # Weak, so that `break` closes it at once.
-        return generator
+
+        def begin() -> Generator[Step, None, None]:
+            generator = self._loop.run(loader, steps, epochs)
+            self._steps = weakref.ref(generator)
+            return generator
+
+        return _Steps(begin)
 
     def evaluate(self, name: str, loader: Loader) -> Evaluation:
         """Go through each sample once, in eval mode and without gradients, in a `with` block.
@@ -170,12 +190,11 @@ class Run:
         self._close(error)
 
     def _at_exit(self) -> None:
-        self._close(at_exit.uncaught() or self._loop.commits.paused or self._attempt.signals.raised)
+        self._close(at_exit.uncaught())
 
     def _give_way(self) -> None:
         """Another run starts, as when a notebook's cell is run again."""
-        cut_short = self._loop.left or self._loop.current or self._keeper.checkpoint
-        self._close(self._loop.commits.paused or (SystemExit() if cut_short else None))
+        self._close(SystemExit() if self._keeper.checkpoint else None)
 
     def _close(self, error: BaseException | None) -> None:
         if Run.open is not self:
@@ -184,11 +203,11 @@ class Run:
         if steps := self._steps and self._steps():
             steps.close()
         error = error or loop.commits.paused or attempt.signals.raised
-        if (
-            isinstance(error, SystemExit)
-            and not error.code
-            and not (loop.left or self._keeper.checkpoint)
-        ):
+        if error is None and loop.cut_short is not None:
+            error = Paused(f"the script left step {loop.cut_short} unfinished")
+        # `sys.exit()` after the loop is an ordinary end.
+        is_plain_exit = isinstance(error, SystemExit) and not error.code
+        if is_plain_exit and loop.cut_short is None and not self._keeper.checkpoint:
             error = None
         try:
             if error is None:
@@ -208,7 +227,7 @@ class Run:
                     )
                 else:
                     outcome = attempt.report(error, agreed=error is loop.commits.paused)
-                loop.close(failed=outcome[0] == "crashed")
+                loop.close()
                 for loader in self._evaluated:
                     loader.close()
                 attempt.end(*outcome, together=error is None or error is loop.commits.paused)

@@ -59,8 +59,7 @@ class Saver:
             "value": score if math.isfinite(score) else str(score),
         }
 
-    def take(self) -> Taken:
-        """Copy the state. It takes no other rank."""
+    def _take(self) -> Taken:
         self.wait()  # The buffers are in use until then.
         return {
             name: self._snapshots.take(name, *tracked.flat())
@@ -68,9 +67,9 @@ class Saver:
             if world.is_main() or tracked.is_sharded or not self._keeper.is_replicated(tracked)
         }
 
-    def save(self, step: int, taken: Taken, position: dict[str, Any], *, wait: bool) -> None:
+    def save(self, step: int, position: dict[str, Any], *, wait: bool) -> None:
         """All ranks must call. With `wait`, the checkpoint is on the disk when this returns."""
-        objects, rank = self._keeper.objects, world.rank()
+        objects, rank, taken = self._keeper.objects, world.rank(), self._take()
         sharded = [name for name, tracked in objects.items() if tracked.is_sharded]
         own = {file_name(name, rank): (name, taken[name]) for name in (sharded if rank else taken)}
         own.update(self._of_other_ranks(taken))

@@ -124,6 +124,7 @@ def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) ->
         replicas,
         attempt.watch,
     )
+    context.log.scrub_with(secrets.scrub)
     keeper = Keeper(
         context, checkpoint, weights_at(weights) if weights and not checkpoint else None
     )

@@ -1,14 +1,15 @@
 """`open_run`: reading a run, live or finished, here or in a mirror."""
 
 import functools
+import glob
 import os
 import posixpath
 from pathlib import Path
 from typing import Any
 
 from onward.ground.config.frozen import Config
-from onward.ground.config.load import stored_config
 from onward.ground.config.references import resolve
+from onward.ground.config.stored import stored_config
 from onward.ground.errors import CheckpointError, DamageError, OnwardError, listed, nearest
 from onward.ground.folder import lock, manifest, remote
 from onward.ground.folder.journal import Journal
@@ -37,7 +38,8 @@ class StoredRun:
             others = (
                 () if self._remote else (path.parent for path in folder.parent.glob("*/run.json"))
             )
-            raise OnwardError(f"There is no run in {self.dir}.{nearest(folder, others)}")
+            hint = nearest(folder, [*others, *Path("runs").glob(glob.escape(folder.name) or "-")])
+            raise OnwardError(f"There is no run in {self.dir}.{hint}")
         return dict(entries)
 
     @functools.cached_property

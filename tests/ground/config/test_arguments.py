@@ -208,3 +208,10 @@ def test_the_command_prints_the_resolved_config_and_its_origins(write):
     ]
     failed = command("config", "b.yaml", "rot=1")
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
+
+
+def test_a_key_that_a_file_adds_and_nothing_reads_is_reported(write, capsys):
+    write("a.yaml", "optim: {lrr: 1}\nextra: 2")
+    with onward.start(parse_args(DEFAULT, ["a.yaml"])) as run:
+        assert (run.config.optim.lr, run.config.extra) == (0.1, 2)
+    assert "set `optim.lrr`, which the script never read" in capsys.readouterr().err

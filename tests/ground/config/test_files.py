@@ -144,6 +144,7 @@ def test_references_mean_what_they_do_in_omegaconf(write, monkeypatch, text):
         ("a.yaml", "a:\n\tb: 1", "a.yaml:2: not valid YAML"),
         ("a.yaml", "a: [(1, 2), (3, 4)]", "Write it with []"),
         ("a.yaml", "a: 1\n---\na: 2", "a second document"),
+        ("a.yaml", "a: {b:1}", "Put a space after the colon"),
         ("a.yaml", "- 1", "not a mapping"),
         ("a.yaml", "a: 1".encode("utf-16"), "not UTF-8"),
         ("a.json", '{\n"a": 1,\n}', "not valid JSON"),
@@ -268,3 +269,13 @@ def test_merge_and_fill_make_new_mappings():
         "c": 4,
     }
     assert onward.fill(section).a.o.lr == 1
+
+
+def test_what_replaces_a_number_or_a_boolean_does_not_quietly_become_text(write, monkeypatch):
+    monkeypatch.setenv("LR", "1e-3")
+    write("base.yaml", "amp: true\nlr: 0.1")
+    child = write("a.yaml", "_base_: base.yaml\namp: ${oc.env:UNSET,false}")
+    assert load_config(child, ["lr=${oc.env:LR}"]) == {"amp": False, "lr": 0.001}
+    assert "a.yaml:2: `1e-4,` replaces a number" in refusal(
+        write("a.yaml", "_base_: base.yaml\nlr: 1e-4,")
+    )

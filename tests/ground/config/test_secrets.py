@@ -25,6 +25,8 @@ def leaking():
     config = onward.parse_args("config.yaml")
     with onward.start(config) as run:
         print(config)
+        for _ in run.steps(steps=1):
+            run.log(text=config.db.url)
         logging.info("%s", config.to_dict())
         raise ValueError(f"{config.db.url} {run.dir.name}")
 
@@ -88,6 +90,8 @@ def test_secret_names(key):
     ("key", "value"),
     [
         ("pad_token", "<|endoftext|>"),
+        ("start_token", "StartOfTranscript"),
+        ("secret", 8),
         ("cls_token", True),
         ("max_tokens", 30),
         ("key", "image"),
@@ -96,3 +100,19 @@ def test_secret_names(key):
 )
 def test_ordinary_names(key, value):
     assert not is_secret(key, value)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"api_keys": ["SECRET-a"]},
+        {"dsn": "host=a password=SECRET-b"},
+        {"a": "redis://:SECRET/c@host"},
+        {"pwd": "SECRET"},
+    ],
+)
+def test_other_spellings_stay_out_and_are_named(config, capsys):
+    with onward.start(config, dir="run"):
+        pass
+    assert not any(b"SECRET" in path.read_bytes() for path in Path("run").glob("*.*"))
+    assert "Taken for secrets" in capsys.readouterr().err

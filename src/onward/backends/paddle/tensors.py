@@ -97,6 +97,10 @@ def full(shape: Sequence[int], value: Any, like: Tensor) -> Tensor:
     return paddle.full(list(shape), value, name).to(like.place)
 
 
+def concatenate(parts: Sequence[Tensor]) -> Tensor:
+    return paddle.concat(list(parts))
+
+
 def rows(x: Tensor, indices: Array) -> Tensor:
     return paddle.gather(x, paddle.to_tensor(indices, place=x.place))
 

@@ -115,6 +115,10 @@ def full(shape: Sequence[int], value: Any, like: Tensor) -> Tensor:
     return like.new_full(tuple(shape), value)
 
 
+def concatenate(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts))
+
+
 def rows(x: Tensor, indices: Array) -> Tensor:
     positions = torch.from_numpy(indices)
     return x.index_select(0, positions if x.is_cpu else move(positions, x.device))

@@ -11,9 +11,11 @@ from typing import Any
 
 from onward.command.views import output
 from onward.command.views.summary import Summary, differing_keys, labels, runs_in
+from onward.ground.config.read_yaml import read_yaml
 from onward.ground.config.scalars import scalar
 from onward.ground.errors import OnwardError, nearest
 
+_STATUSES = ("running", "paused", "crashed", "finished", "evaluated")
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 
 
@@ -41,11 +43,13 @@ def _is_number(value: Any) -> bool:
 
 def _matching(summaries: list[Summary], condition: str) -> list[Summary]:
     parsed = re.fullmatch(r"\s*(.+?)\s*(<=|>=|!=|==?|<|>)\s*(.*?)\s*", condition)
-    if parsed is None:
+    if parsed is None or parsed[3][:1] in ("<", ">", "="):
         raise OnwardError(f"`{condition}` is not a condition like status=paused or 'loss<0.1'.")
     key, sign, text = parsed.groups()
     _check_key(key, summaries)
-    wanted = scalar(text)
+    wanted = read_yaml(text, "--where") if text[:1] == "[" else scalar(text)
+    if key == "status" and not fnmatch.filter(_STATUSES, text):
+        raise OnwardError(f"No status is `{text}`. They are {', '.join(_STATUSES)}.")
     if sign in _COMPARISONS and not _is_number(wanted):
         raise OnwardError(f"`{sign}` compares with a number, not with `{text}`.")
 
@@ -72,21 +76,24 @@ def _sorted(summaries: list[Summary], key: str) -> list[Summary]:
 
 
 def _by_seed(summaries: list[Summary]) -> list[dict[str, Any]]:
-    """Runs that differ only in their seed as one, with each metric's mean and spread."""
+    """Runs that differ only in their seed as one, with each metric's mean and spread.
+
+    Unfinished runs count only while none of their group is finished.
+    """
     keys = [key for key in differing_keys(summaries) if key != "seed"]
     groups: dict[str, list[Summary]] = {}
     for summary in summaries:
         groups.setdefault(repr([summary.config.get(key) for key in keys]), []).append(summary)
     rows = []
     for members in groups.values():
-        metrics = {}
+        metrics, done = {}, [summary for summary in members if summary.status == "finished"]
         for name in dict.fromkeys(name for summary in members for name in _metrics(summary)):
-            found = [_metrics(summary).get(name) for summary in members]
+            found = [_metrics(summary).get(name) for summary in done or members]
             if values := [value for value in found if isinstance(value, int | float)]:
                 finite = len(values) > 1 and all(map(math.isfinite, values))
                 spread = statistics.stdev(values) if finite else None
                 metrics[name] = {"mean": sum(values) / len(values), "std": spread}
-        finished = sum(summary.status == "finished" for summary in members)
+        finished = len(done)
         config = {key: members[0].config.get(key) for key in keys}
         rows.append(
             {"runs": len(members), "finished": finished, "config": config, "metrics": metrics}

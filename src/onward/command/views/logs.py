@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from onward.command.views import output
+from onward.ground.errors import OnwardError
 from onward.run.stored import StoredRun
 
 _START = re.compile(r"^(\d{4}-\d\d-\d\dT[\d:.]+[+-]\d\d:\d\d) (\w+) \[rank (\d+)\] ", re.MULTILINE)
@@ -28,6 +29,8 @@ def _records(text: str) -> list[dict[str, Any]]:
 
 def logs(place: str, ranks: list[int], follow: bool, as_json: bool) -> None:
     run, read = StoredRun(place), dict[str, int]()
+    if ranks and max(ranks) >= max(each["ranks"] for each in run.opened_with["attempts"]):
+        raise OnwardError(f"{place} never had a rank {max(ranks)}.")
     while True:
         live, records = follow and run.status == "running", []
         for name in run.files("logs"):

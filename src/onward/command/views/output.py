@@ -6,7 +6,10 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
+
+from onward.ground.errors import OnwardError
 
 _COLOURS = {"running": "cyan", "finished": "green", "paused": "yellow", "crashed": "red"}
 
@@ -87,3 +90,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         print("  ".join(parts).rstrip())
     if hidden := cells[0][len(widths) :]:
         print(f"No room for {', '.join(hidden)}. Use --csv, or a pipe."[: 3 * screen.width])
+
+
+def refuse_to_overwrite(target: Path, suffix: str) -> None:
+    """An earlier output of the same kind may be replaced, and nothing else."""
+    if target.exists() and (target.suffix != suffix or target.with_name("manifest.json").exists()):
+        raise OnwardError(
+            f"{target} exists, and is not an earlier {suffix} output. Choose another -o."
+        )

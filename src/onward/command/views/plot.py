@@ -12,6 +12,8 @@ from onward.command.views.curves import Curve, Curves, chosen, thinned
 from onward.command.views.summary import labels, runs_in
 from onward.ground.errors import OnwardError
 
+_SYMBOLS = "•x+o*#"
+_COLOURS = ("blue", "red", "green", "magenta", "cyan", "orange")
 _FOLLOW_SECONDS = 2.0
 _MOST_BY_DEFAULT = 6
 
@@ -35,22 +37,26 @@ def _chart(
     broken = [steps[~np.isfinite(values)] for steps, values in curves.values()]
     first = min((int(steps[0]) for steps in broken if len(steps)), default=None)
     figure.title(output.shown(name) + ("" if first is None else f" (not finite at step {first})"))
-    last = 1
+    last, legend = 1, []
     for number, (label, (steps, values)) in enumerate(curves.items()):
         x, y = thinned((steps, np.where(values > 0, values, np.nan) if log else values), size[0])
         if len(x):
-            marker = "•x+o*#"[number % 6] if plain and len(curves) > 1 else "braille"
-            line = figure.signal(x.tolist(), y.tolist(), marker=marker)
+            symbol = _SYMBOLS[number % 6] if plain and len(curves) > 1 else "braille"
+            colour = plotext.pixel(_COLOURS[number % 6])
+            line = figure.signal(x.tolist(), y.tolist(), marker=plotext.marker(symbol, colour))
             line.lines()
-            if len(curves) > 1:
-                line.label(output.shown(label)[-size[0] // 2 :])
+            key = plotext.colorize(
+                f"{_SYMBOLS[number % 6] if plain else '•'} {output.shown(label)}", colour
+            )
+            legend.append(key.string(plain))
             figure.draw(line)
             last = max(last, int(x[-1]))
     ticks = sorted({round(at) for at in np.linspace(0, last, max(2, size[0] // 16))})
     figure.ruler("x").ticks(ticks, [str(tick) for tick in ticks])
     if log:
         figure.ruler("y").scale("log")
-    return str(figure.build().string(plain)).rstrip()
+    # The legend goes below, since the library's own would cover the curves.
+    return "\n".join([figure.build().string(plain).rstrip(), *(legend if len(curves) > 1 else ())])
 
 
 def plot(places: list[str], options: Options) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from onward.command.views.curves import Curve, Curves, averaged, thinned
 from onward.command.views.listing import table_of
-from onward.command.views.output import shown
+from onward.command.views.output import refuse_to_overwrite, shown
 from onward.command.views.summary import labels, runs_in
 from onward.ground import files
 from onward.ground.errors import OnwardError
@@ -61,6 +61,7 @@ def report(places: list[str], target: Path) -> None:
         raise OnwardError(
             "A report needs plotly and Jinja2. Install onward's `report` extra."
         ) from None
+    refuse_to_overwrite(target, ".html")
     runs, summaries = zip(*runs_in(places), strict=True)
     charts: dict[str, list[dict[str, Any]]] = {}
     for number, run in enumerate(runs):

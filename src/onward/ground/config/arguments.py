@@ -12,12 +12,12 @@ from typing import Any, TypeVar, overload
 from onward.ground.config.frozen import Config, tree_of
 from onward.ground.config.invocation import Invocation, remember
 from onward.ground.config.layers import Layers
-from onward.ground.config.load import stored_config
 from onward.ground.config.overrides import override
 from onward.ground.config.read import SUFFIXES
 from onward.ground.config.references import resolve
 from onward.ground.config.secrets import Secrets
-from onward.ground.config.tree import MISSING, Section, child, dotted, leaves
+from onward.ground.config.stored import config_to_resume
+from onward.ground.config.tree import KeyPath, Section, child, dotted, leaves
 from onward.ground.config.write import flat
 from onward.ground.errors import ConfigError, if_uncaught, nearest
 from onward.ground.settings import SETTINGS, read_settings
@@ -139,8 +139,11 @@ def _parse(default: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> tup
     overridden = [
         path
         for argument in _overrides(tree, words)
-        if (path := override(tree, argument, typed=kind is None)) and path[0] != "onward"
+        if (path := override(tree, argument, typed=kind is None))
     ]
+    if default and words.files:  # A key that a file adds to the script's own may be a misspelt one.
+        overridden += _added(tree, tree_of(default), ())
+    overridden = [path for path in overridden if path[0] != "onward"]
     settings = resolve(tree, strict=False).get("onward") if "onward" in tree else None
     read_settings(settings, "the config's `onward` section")
     read_settings(words.flags, "the command line")
@@ -153,6 +156,15 @@ def _parse(default: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> tup
     invocation.section = settings
     invocation.tree = resolve(typed.settle(tree, kind))
     return typed.instantiate(kind, invocation.tree), invocation
+
+
+def _added(tree: Any, default: Any, path: KeyPath) -> list[KeyPath]:
+    if not isinstance(tree, dict) or not isinstance(default, dict):
+        return []
+    new = [(*path, key) for key in tree if key not in default]
+    return new + [
+        p for key in tree if key in default for p in _added(tree[key], default[key], (*path, key))
+    ]
 
 
 def _beside_script(path: Path) -> Path:
@@ -180,22 +192,7 @@ def _layered(default: Mapping[Any, Any] | None, words: _Words) -> Section:
     variables = {"resume": os.environ["ONWARD_RESUME"]} if os.environ.get("ONWARD_RESUME") else {}
     asked = {"resume": {**given, **words.flags, **variables}.get("resume") or False}
     folder = read_settings(asked, "the command line")["resume"]
-    if isinstance(folder, bool):
-        return tree
-    stored = stored_config(folder)
-    _restore_secrets(stored, tree)
-    return stored
-
-
-def _restore_secrets(stored: Any, written: Any) -> None:
-    """A stored config has `???` for a secret, which the script's own files may still hold."""
-    for key in range(len(stored)) if isinstance(stored, list) else list(stored):
-        if child(written, [str(key)]) is None:
-            continue
-        if isinstance(stored[key], dict | list):
-            _restore_secrets(stored[key], written[key])
-        elif type(stored[key]) is str and stored[key] == MISSING:
-            stored[key] = written[key]
+    return tree if isinstance(folder, bool) else config_to_resume(folder, tree)
 
 
 def _overrides(tree: Section, words: _Words) -> list[str]:
@@ -219,8 +216,11 @@ def _overrides(tree: Section, words: _Words) -> list[str]:
         ):
             raise ConfigError(f"`{key}` needs a value: write {key}=VALUE.")
         arguments.append(f"{key}={'true' if value is None else value}")
-    if "seed" in words.flags and "seed" in tree:  # The script may read it too.
-        arguments.append(f"seed={words.flags['seed']}")
+    seed = os.environ.get("ONWARD_SEED") or words.flags.get("seed")
+    if "seed" in words.flags and any(argument.startswith("seed=") for argument in arguments):
+        raise ConfigError("The seed is given twice, by --seed and by seed=. Remove one.")
+    if seed is not None and "seed" in tree:  # The script may read it too.
+        arguments.append(f"seed={seed}")
     return arguments
 
 

@@ -1,6 +1,7 @@
 """Laying one tree over another, and following the files that a tree inherits from."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from onward.ground.config.tree import (
     MAX_VALUES,
     UNKNOWN,
     Ambiguous,
+    ForScalar,
     Origin,
     Section,
     Verbatim,
@@ -66,6 +68,13 @@ class Layers:
             if isinstance(below, bool):
                 return node.truth
             return str(node) if type(below) is str and not is_pending(below) else node
+        if type(node) is str and isinstance(below, int | float | ForScalar):
+            if re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?,\d*", node):
+                raise ConfigError(
+                    f"{origin}: `{node}` replaces a number, but is text. Remove the comma, "
+                    "or use a point."
+                )
+            return ForScalar(node) if "${" in node else node
         if not isinstance(node, Section | list):
             return node
         if depth >= MAX_DEPTH:
@@ -113,7 +122,7 @@ class Layers:
 
 def is_pending(value: Any) -> bool:
     """Whether `value` only stands for a value that is still to come."""
-    return type(value) is str and (value == "???" or "${" in value)
+    return type(value) in (str, ForScalar) and (value == "???" or "${" in value)
 
 
 def _base_paths(key: str, names: Any, origin: Origin) -> list[Path]:

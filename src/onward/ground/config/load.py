@@ -8,10 +8,9 @@ from typing import Any
 from onward.ground.config.frozen import Config, path_of, thawed, tree_of
 from onward.ground.config.layers import Layers
 from onward.ground.config.overrides import override
-from onward.ground.config.read_yaml import read_yaml
 from onward.ground.config.references import resolve
 from onward.ground.config.tree import Section
-from onward.ground.errors import ConfigError, nearest
+from onward.ground.errors import ConfigError
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
@@ -23,23 +22,6 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     for argument in [overrides] if isinstance(overrides, str) else overrides:
         override(tree, argument)
     return Config(resolve(tree))
-
-
-def stored_config(run: Path | str) -> Section:
-    """The config in a run's folder, or at its URL, with its references still unresolved."""
-    place = f"{run}/config.yaml"
-    try:
-        if isinstance(run, Path):
-            content = Path(place).read_bytes()
-        else:
-            from onward.ground.storage import Location
-
-            content = Location(place).read()
-    except (FileNotFoundError, NotADirectoryError):
-        others = run.parent.glob("*/") if isinstance(run, Path) else ()
-        raise ConfigError(f"There is no run in {run}.{nearest(run, others)}") from None
-    tree: Section = Layers().over(None, read_yaml(content.decode("utf-8-sig"), place) or Section())
-    return tree
 
 
 def merge(*mappings: Mapping[Any, Any]) -> Any:

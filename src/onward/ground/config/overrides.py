@@ -16,6 +16,7 @@ from onward.ground.config.tree import (
     Ambiguous,
     KeyPath,
     Section,
+    at_path,
     child,
     dotted,
     leaves,
@@ -43,7 +44,7 @@ def override(root: Section, argument: str, *, typed: bool = True) -> KeyPath | N
     path: KeyPath = ()
     owner = root, None  # The nearest mapping and key, which hold the origin of list items.
     while True:
-        key, words = child(node, words) or _added(root, node, path, words, adding)
+        key, words = child(node, words) or _added(root, node, path, words, argument[:1])
         path = (*path, key)
         owner = (node, key) if isinstance(node, Section) else owner
         if not words:
@@ -58,22 +59,16 @@ def override(root: Section, argument: str, *, typed: bool = True) -> KeyPath | N
         return None
     old = node[key] if typed else None
     if is_pending(old):
-        old = _at(resolve(root, strict=False), path)
+        old = at_path(resolve(root, strict=False), path)
     node[key] = _value(name, text, old, len(path))
     return path
 
 
-def _at(node: Any, path: KeyPath) -> Any:
-    for key in path:
-        node = node[key]
-    return node
-
-
 def _added(
-    root: Section, node: Any, path: KeyPath, words: list[str], adding: bool
+    root: Section, node: Any, path: KeyPath, words: list[str], sign: str
 ) -> tuple[Any, list[str]]:
     """Make room for a key that `node` lacks, or explain why not."""
-    name, parent = dotted((*path, *words)), dotted(path)
+    name, parent, adding = dotted((*path, *words)), dotted(path), sign == "+"
     if isinstance(node, list):
         if adding and words[0] == str(len(node)):
             node.append(None)
@@ -94,7 +89,8 @@ def _added(
     known = {dotted(p[:n]) for p, _, _ in leaves(root) for n in range(1, len(p) + 1)}
     same_end = sorted(other for other in known if other.endswith(f".{name}"))
     hint = nearest(same_end[0] if same_end else name, known)
-    raise ConfigError(f"`{name}` is not in the config.{hint} To add it, write +{name}=VALUE.")
+    way = "" if sign == "~" else f" To add it, write +{name}=VALUE."
+    raise ConfigError(f"`{name}` is not in the config.{hint}{way}")
 
 
 def _value(name: str, text: str, old: Any, depth: int) -> Any:
@@ -112,6 +108,8 @@ def _value(name: str, text: str, old: Any, depth: int) -> Any:
         like = old[0] if all(type(item) is type(old[0]) for item in old) else None
         value = [Layers().over(like, v) if type(v) is Ambiguous else v for v in value]
     value = Layers().over(None, value, COMMAND_LINE, depth)
+    if isinstance(old, int | float) and is_pending(value):
+        return Layers().over(old, value)
     if old is None or isinstance(old, str) or is_pending(value) or (value is None and text):
         return value
     return _like(old, value, name, text)

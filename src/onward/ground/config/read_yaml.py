@@ -186,6 +186,10 @@ class _Reader:
         while type(event := self._next()) is not yaml.MappingEndEvent:
             key = self._key(event, path)
             value = self._node(self._next(), (*path, key), start.flow_style)
+            if start.flow_style and value is None and ":" in str(key) and not event.style:
+                raise self._error(
+                    event, f"`{key}` is read as one word. Put a space after the colon."
+                )
             if key is not _MERGE:
                 section.put_once(key, value, self._origin(event), path)
                 continue

@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+from onward.ground.config.scalars import scalar
 from onward.ground.config.tree import (
     MAX_BYTES,
     MAX_DEPTH,
@@ -11,6 +12,7 @@ from onward.ground.config.tree import (
     MISSING,
     UNKNOWN,
     Ambiguous,
+    ForScalar,
     KeyPath,
     Origin,
     Section,
@@ -67,7 +69,7 @@ class _Resolver:
         section = Section()
         for key, item in node.items():
             here = node.origins[key]
-            if type(item) is str and "${" in item:
+            if type(item) in (str, ForScalar) and "${" in item:
                 here = here._replace(text=item)
             key = str(key) if type(key) is Verbatim else key
             section[key] = self.value(item, (*path, key), here, depth + 1)
@@ -95,6 +97,9 @@ class _Resolver:
             value = self._expand(text, path, origin, depth)
         finally:
             self._chain.pop()
+        if isinstance(text, ForScalar) and isinstance(value, str):  # Variables are always text.
+            value = scalar(value)
+            value = value.truth if isinstance(value, Ambiguous) else value
         if not isinstance(value, Section | list):
             self._scalars[path] = value
         return value
@@ -153,6 +158,8 @@ class _Resolver:
             found = child(node, words) if dots <= len(path) else None
             if found is None:
                 hint = nearest(words[0], node if isinstance(node, dict) else ())
+                if reference in os.environ:
+                    hint = f" For the environment variable, write ${{oc.env:{reference}}}."
                 raise ConfigError(
                     f"{where} refers to `{reference}`, which is not in the config."
                     + (hint or " Add it, or compose this file with the one that has it.")

@@ -5,19 +5,19 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from onward.ground.config.tree import MISSING, UNKNOWN, KeyPath, Origin, Section, leaves
+from onward.ground.config.tree import MISSING, UNKNOWN, KeyPath, Origin, Section, dotted, leaves
 from onward.ground.config.write import Placeholder
 
 _SECRET_NAME = re.compile(
-    r"(?:^|_)(?:secrets?|password|passwd|passphrase|credentials?|authorization|apikey"
-    r"|(?:api|access|secret|private|auth|wandb|license|account)_key(?:_id)?"
+    r"(?:^|_)(?:secrets?|passwords?|passwd|passphrase|credentials?|authorization|apikey|db_pwd"
+    r"|(?:api|access|secret|private|auth|wandb|openai|anthropic|license|account)_keys?(?:_id)?"
     r"|(?:hf|hub|huggingface|api|access|auth|bearer|session|refresh|secret|github|gh|gitlab"
     r"|wandb|neptune|slack|bot)_token)$"
 )
 # Any other `*_token` is a word of a vocabulary, such as `pad_token`, unless it looks like a key.
-_LOOKS_RANDOM = re.compile(r"(?=.*[0-9A-Z])[\w./+=:-]{16,}", re.ASCII)
+_LOOKS_RANDOM = re.compile(r"(?=.*[0-9].*[0-9]|.*[A-Z]{2}[a-z])[\w./+=:-]{16,}", re.ASCII)
 _IN_URL = re.compile(
-    r"://[^/\s:@]*:([^/\s]+)@|https?://([^/\s:@]+)@"
+    r"://[^/\s:@]*:(?!\d+/)([^\s'\"]+)@|https?://([^/\s:@]+)@"
     r"|[?&](?:[\w-]*(?:token|signature|credential|password|secret)|api[_-]?key|key|sig)=([^&\s'\"]+)",
     re.IGNORECASE,
 )
@@ -30,8 +30,10 @@ def is_secret(key: Any, value: Any) -> bool:
     if not isinstance(key, str) or type(value) not in (str, int) or value in ("", MISSING):
         return False
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", key).lower()
-    if _SECRET_NAME.search(name):
-        return True
+    if _SECRET_NAME.search(name):  # Of numbers, only a password can be one.
+        return isinstance(value, str) or "pass" in name
+    if name == "pwd":  # Also the shell's name for the working folder.
+        return key != "PWD" and "/" not in str(value)
     if name == "token":
         return isinstance(value, str) and len(value) >= _SHORTEST and value[0] not in "<["
     return name.endswith("_token") and bool(_LOOKS_RANDOM.fullmatch(str(value)))
@@ -49,6 +51,8 @@ class Secrets:
                 self._own.add(str(value))
             elif isinstance(value, str):
                 self._own.update(match[match.lastindex or 0] for match in _IN_URL.finditer(value))
+                pairs = _ASSIGNMENT.findall(value) if "=" in value else ()
+                self._own.update(text for name, text in pairs if is_secret(name, text))
         long = [text for text in found | self._own if len(text) >= _SHORTEST]
         self._searched = sorted(long, key=len, reverse=True)
 
@@ -95,6 +99,30 @@ class Secrets:
 
         stored: dict[Any, Any] = _mapped(self._tree, (), UNKNOWN, leaf)
         return stored
+
+    def hidden_keys(self) -> list[str]:
+        hidden = (
+            (path, value, origin)
+            for path, value, origin in leaves(self._tree)
+            if isinstance(value, str | int)
+        )
+        return [
+            dotted(path)
+            for path, value, origin in hidden
+            if self._hidden(path, value, origin) != value
+        ]
+
+    def references(self, node: Any = None, path: KeyPath = ()) -> list[tuple[KeyPath, str]]:
+        """Each value that was derived from others in the config, with its reference."""
+        node, found = self._tree if node is None else node, []
+        for key in node if isinstance(node, Section) else range(len(node)):
+            text = node.origins[key].text or "" if isinstance(node, Section) else ""
+            if "${" in text and ":" not in "".join(re.findall(r"\$\{[^}]*", text)):
+                if self.scrub(text) == text and not _under_secret_key((*path, key), text):
+                    found.append(((*path, key), text))
+            elif isinstance(node[key], Section | list):
+                found += self.references(node[key], (*path, key))
+        return found
 
     def comparable(self) -> dict[Any, Any]:
         """The config with `???` for the secret parts, so that a new secret is no difference."""

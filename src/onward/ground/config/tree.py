@@ -1,6 +1,6 @@
 """A config while it is being put together: mappings that remember where each value came from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from onward.ground.errors import ConfigError
@@ -64,6 +64,10 @@ class Ambiguous(str):
         return self.lower() in ("yes", "on")
 
 
+class ForScalar(str):
+    """A reference in the place of a number or a boolean. Text that it gives is read as one."""
+
+
 class Verbatim(str):
     """Text with no special meaning, even if it reads `???`, `${a}` or `_base_`."""
 
@@ -92,6 +96,12 @@ def leaves(
             yield from leaves(value, (*path, index), origin)
     else:
         yield path, node, origin
+
+
+def at_path(node: Any, path: Iterable[Any]) -> Any:
+    for key in path:
+        node = node[key]
+    return node
 
 
 def child(node: Any, words: list[str]) -> tuple[Any, list[str]] | None:

@@ -1,6 +1,7 @@
 """A dataclass as the defaults and the types of a config."""
 
 import dataclasses
+import enum
 import pathlib
 import re
 import types
@@ -22,7 +23,7 @@ from onward.ground.config.tree import (
     child,
     dotted,
 )
-from onward.ground.errors import ConfigError, nearest
+from onward.ground.errors import ConfigError, listed, nearest
 
 
 def defaults_of(default: Any) -> Section:
@@ -63,6 +64,15 @@ def settle(node: Any, hint: Any, path: KeyPath = (), origin: Origin = UNKNOWN) -
         return node.truth if isinstance(node, Ambiguous) else bool(node)
     if type(node) is Ambiguous:
         return str(node)
+    for kind in options:
+        if isinstance(kind, enum.EnumType) and len(options) - (type(None) in options) == 1:
+            known: Any = kind.__members__
+            members = {name.lower(): m.value for name, m in known.items()}
+            if node not in members.values() and str(node).lower() not in members:
+                raise ConfigError(
+                    f"{origin}: `{dotted(path)}` takes one of {listed(members.values())}."
+                )
+            return node if node in members.values() else members[str(node).lower()]
     only_text = all(kind in (str, pathlib.Path, type(None)) for kind in options)
     return origin.text if only_text and origin.text and not isinstance(node, str) else node
 
@@ -80,7 +90,8 @@ def instantiate(kind: type, tree: Section) -> Any:
             origin = node.origins[found[0]] if isinstance(node, Section) else origin
             node, rest = node[found[0]], found[1]
         where = f"`{'.'.join(words)}`: " if words else ""
-        raise ConfigError(f"{origin}: {where}{problem}.") from None
+        way = " Put it in quotes." if problem.startswith("Expected `str") else ""
+        raise ConfigError(f"{origin}: {where}{problem}.{way}") from None
 
 
 def _custom(kind: type, value: Any) -> Any:

@@ -30,19 +30,27 @@ def siblings(name: str) -> Iterator[Journal]:
 def default_folder(name: str, identity: Identity, settings: Settings) -> Path:
     folder = RUNS / f"{name}-{identity.digest(settings.ignore)[:8]}"
     if not folder.exists():
-        # A run that was resumed with changes has this identity now, under its first name.
+        # `ignore` may have grown since the run began. One that was resumed with another config is
+        # not the run that this config gives from the start.
         for journal in siblings(name):
-            if not journal.identity.differences(identity, settings.ignore):
+            changed = any(" -> " in line for each in journal.attempts for line in each["changes"])
+            if not changed and not journal.identity.differences(identity, settings.ignore):
                 return journal.folder
     return folder
+
+
+def _how_it_differs(journal: Journal, identity: Identity, settings: Settings) -> str:
+    differences = journal.identity.differences(identity, settings.ignore)
+    return (
+        f"differs in {'; '.join(differences[:5])}" if differences else "began with another config"
+    )
 
 
 def unfinished_siblings(name: str, identity: Identity, settings: Settings, own: Path) -> list[str]:
     others = (j for j in siblings(name) if j.entries["status"] != "finished" and j.folder != own)
     return [
-        f"{journal.folder} is unfinished, and differs in "
-        f"{'; '.join(journal.identity.differences(identity, settings.ignore)[:5])}. "
-        f"To continue that one with the changes, add --resume {journal.folder}."
+        f"{journal.folder} is unfinished, and {_how_it_differs(journal, identity, settings)}. "
+        f"To continue that one, add --resume {journal.folder}."
         for journal in itertools.islice(others, 3)
     ]
 
@@ -51,17 +59,15 @@ def nothing_there(folder: Path, name: str, identity: Identity, settings: Setting
     if settings.dir is not None:
         hint = nearest(folder, (path.parent for path in folder.parent.glob(f"*/{journals.NAME}")))
     else:
-        hint = "".join(
-            f"\n  {j.folder} differs in "
-            f"{'; '.join(j.identity.differences(identity, settings.ignore)[:5])}"
-            for j in itertools.islice(siblings(name), 3)
-        )
-    way = "Name a run with --resume DIR" + (
-        ", or give --weights." if settings.eval_only else ", or leave --resume out to start one."
+        others = itertools.islice(siblings(name), 3)
+        hint = "".join(f"\n  {j.folder} {_how_it_differs(j, identity, settings)}" for j in others)
+    verb, way = (
+        ("evaluate", "give --weights")
+        if settings.eval_only
+        else ("resume", "leave that out to start one")
     )
     return OnwardError(
-        f"There is no run to {'evaluate' if settings.eval_only else 'resume'} in "
-        f"{folder}.{hint}\n{way}"
+        f"There is no run to {verb} in {folder}.{hint}\nName one with --resume DIR, or {way}."
     )
 
 
@@ -73,6 +79,10 @@ def refuse_strangers(folder: Path) -> None:
         raise OnwardError(
             f"{folder} is not a run, and a run would overwrite its {listed(taken)}. "
             "Choose another folder with --dir."
+        )
+    if any(folder.glob(f"*/{journals.NAME}")):
+        raise OnwardError(
+            f"{folder} holds other runs. Give this one its own: --dir {folder / 'NAME'}."
         )
 
 

@@ -55,7 +55,16 @@ class Journal:
         entries = {"format": FORMAT, "id": uuid.uuid4().hex, "status": "running", "reason": None}
         more = {"step": 0, "steps": None, "identity": dataclasses.asdict(identity), "weights": None}
         return cls(
-            folder, {**entries, **more, "best": None, "latest": {}, "code": {}, "attempts": []}
+            folder,
+            {
+                **entries,
+                **more,
+                "best": None,
+                "latest": {},
+                "references": [],
+                "code": {},
+                "attempts": [],
+            },
         )
 
     @property
@@ -72,11 +81,11 @@ class Journal:
             self.entries.update(entries)
             files.write_text(self.folder / NAME, json.dumps(self.entries, indent=1) + "\n")
 
-    def begin(self, attempt: dict[str, Any], identity: Identity, **entries: Any) -> None:
+    def begin(self, attempt: dict[str, Any]) -> None:
         if self.attempts and self.attempts[-1]["status"] == "running":
             self.attempts[-1].update(status="crashed", reason="killed")
         self.attempts.append({"started": now(), "status": "running", "reason": None, **attempt})
-        self.update(status="running", reason=None, identity=dataclasses.asdict(identity), **entries)
+        self.update(status="running", reason=None)
 
     def end(self, status: str, reason: str | None, step: int) -> None:
         with self._lock:

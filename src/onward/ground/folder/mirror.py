@@ -1,9 +1,12 @@
 """Copying a run folder to its mirror, in the background."""
 
 import logging
+import math
 import os
+import shutil
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from onward.ground.errors import DamageError
@@ -17,6 +20,7 @@ logger = logging.getLogger("onward")
 
 PERIOD_SECONDS = 30.0
 RETRY_SECONDS = 2.0
+URGENT_SECONDS = 20.0  # A job that is being ended has about 30.
 _BLOCK = 32 << 20
 
 
@@ -54,20 +58,26 @@ class Mirror:
                 logger.info("The mirror has caught up.")
             with self._rounds:
                 self._done = self._done if self._error else asked
+                self._closed |= bool(self._done)  # That was the last copy.
                 self._rounds.notify_all()
             retry = RETRY_SECONDS * 2 ** min(self._failures - 1, 4)
-            self._wake.wait(retry if self._error else PERIOD_SECONDS)
+            if not self._closed:
+                self._wake.wait(retry if self._error else PERIOD_SECONDS)
 
-    def finish(self, seconds: float | None) -> str | None:
+    def finish(self, is_urgent: Callable[[], bool]) -> str | None:
         """Wait for a last copy, and give the reason if there is none. It tries a few times."""
-        until = time.monotonic() + (seconds or threading.TIMEOUT_MAX / 2)
+        until, failures = math.inf, self._failures
         with self._rounds:
             self._asked += 1
-            for _ in range(4):
+            while (
+                self._done != self._asked
+                and self._failures < failures + 4
+                and time.monotonic() < until
+            ):
                 self._wake.set()
-                self._rounds.wait(max(0, until - time.monotonic()))
-                if self._done == self._asked or time.monotonic() >= until:
-                    break
+                self._rounds.wait(0.2)
+                if until == math.inf and is_urgent():
+                    until = time.monotonic() + URGENT_SECONDS
         self._closed = True
         self._wake.set()
         return None if self._done == self._asked else repr(self._error or "it took too long")
@@ -150,27 +160,48 @@ class Mirror:
         self, local: dict[int, Manifest], stored: dict[int, Manifest | None]
     ) -> None:
         for step in sorted(local, reverse=True):  # The newest matters most.
-            manifest, old, there = local[step], stored.get(step), self._remote.checkpoint(step)
-            if old == manifest:
-                continue
-            stored[step] = None
-            try:
-                if old is None or old["files"] != manifest["files"]:
-                    (there / manifests.NAME).remove()
-                    for name in manifest["files"]:
-                        (there / name).upload(self._path(step) / name)
-                if manifests.read(self._path(step)) != manifest:
-                    raise FileNotFoundError(self._path(step))
-            except (FileNotFoundError, DamageError):
-                if self._local_checkpoints().get(step) == manifest:
-                    raise
-                # It was rotated away or replaced meanwhile, so there is a newer one.
-                self._wake.set()
-                return
-            (there / manifests.NAME).write(manifests.encode(manifest).encode())
-            stored[step] = manifest
-        for step in [step for step in stored if local and step not in local and step < max(local)]:
+            if stored.get(step) != local[step]:
+                self._send_checkpoint(step, stored)
+        whole = [manifest for _, manifest in sorted(stored.items()) if manifest]
+        best = whole and whole[-1]["best"] and whole[-1]["best"]["step"]
+        for step in [
+            s for s in stored if whole and s < whole[-1]["step"] and s not in (*local, best)
+        ]:
             there = self._remote.checkpoint(step)
             for name in sorted(there.files(), key=lambda name: name != manifests.NAME):
                 (there / name).remove()
             del stored[step]
+
+    def _send_checkpoint(self, step: int, stored: dict[int, Manifest | None]) -> None:
+        """From hard links, or a slow store would never get one whole before it is rotated away."""
+        held, there = (
+            self._path(step).with_name(f".{manifests.folder_name(step)}.sending"),
+            self._remote.checkpoint(step),
+        )
+        try:
+            shutil.copytree(self._path(step), held, copy_function=_link, dirs_exist_ok=True)
+            manifest = manifests.read(held)
+        except (FileNotFoundError, shutil.Error, DamageError):
+            shutil.rmtree(held, ignore_errors=True)
+            if not self._path(step).exists():
+                return
+            raise
+        try:
+            old, stored[step] = stored.get(step), None
+            if old is None or old["files"] != manifest["files"]:
+                (there / manifests.NAME).remove()
+                for name in manifest["files"]:
+                    (there / name).upload(held / name)
+            (there / manifests.NAME).upload(held / manifests.NAME)
+            stored[step] = manifest
+        finally:
+            shutil.rmtree(held, ignore_errors=True)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except FileNotFoundError:
+        raise
+    except OSError:  # This file system has no hard links.
+        shutil.copyfile(source, target)

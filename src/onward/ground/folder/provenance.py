@@ -27,19 +27,27 @@ def _git(*arguments: str) -> str | None:
     return done.stdout.decode(errors="replace")
 
 
-def record_code(folder: Path, attempt: int, secrets: Secrets) -> str | None:
-    """Fill `code/`, and give the git commit if there is one."""
-    folder = folder / "code"
-    folder.mkdir(exist_ok=True)
+def _replace(path: Path, text: str, folder: Path, attempt: int) -> None:
+    """What earlier attempts had is kept in `code/`, if it differs."""
+    (folder / "code").mkdir(exist_ok=True)
+    if path.exists() and (old := path.read_text("utf-8", errors="replace")) != text:
+        files.write_text(
+            folder / "code" / f"{path.stem}.until-attempt-{attempt - 1}{path.suffix}", old
+        )
+    files.write_text(path, text)
+
+
+def record_inputs(folder: Path, attempt: int, config: str, secrets: Secrets) -> None:
+    """The config and the script."""
+    _replace(folder / "config.yaml", config, folder, attempt)
     script = code.script()
     if script is not None and not code.is_library(str(script)):
-        text, copy = (
-            secrets.scrub(script.read_text("utf-8", errors="replace")),
-            folder / script.name,
-        )
-        if copy.exists() and copy.read_text("utf-8") != text:
-            copy.rename(folder / f"{script.stem}.until-attempt-{attempt - 1}{script.suffix}")
-        files.write_text(copy, text)
+        text = secrets.scrub(script.read_text("utf-8", errors="replace"))
+        _replace(folder / "code" / script.name, text, folder, attempt)
+
+
+def record_git(folder: Path, attempt: int, secrets: Secrets) -> str | None:
+    """Write the uncommitted diff, and give the commit if there is one."""
     commit = _git("rev-parse", "--verify", "HEAD")
     if diff := commit and _git("diff", "HEAD", "--no-color", "--no-ext-diff", "--no-textconv"):
         kept, size = [], 0
@@ -50,5 +58,5 @@ def record_code(folder: Path, attempt: int, secrets: Secrets) -> str | None:
             # A config's old lines may hold secrets that the run never saw.
             is_config = title.lower().endswith((*SUFFIXES, ".env"))
             kept.append(secrets.scrub_assignments(section) if is_config else secrets.scrub(section))
-        files.write_text(folder / f"attempt-{attempt}.diff", "".join(kept))
+        files.write_text(folder / "code" / f"attempt-{attempt}.diff", "".join(kept))
     return commit and commit.strip()

@@ -19,7 +19,9 @@ METRICS = "metrics.jsonl"
 
 def grows(name: str) -> bool:
     """Whether a file of a run is only ever appended to."""
-    return name in ("log.txt", METRICS) or bool(re.fullmatch(r"logs/rank-\d+\.txt", name))
+    return name in ("log.txt", METRICS) or bool(
+        re.fullmatch(r"logs/rank-\d+\.txt|tensorboard/events[^/]*", name)
+    )
 
 
 class RemoteRun:
@@ -74,17 +76,22 @@ class RemoteRun:
                 p[:1] in ("", ".") or "\\" in p for p in parts
             ):
                 continue
-            if grows(name):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with files.replacing(folder / name) as draft:
-                    draft.write_bytes(GrowingFile(self.place / name).read())
-            else:
+            if not grows(name):
                 (self.place / name).download(folder / name)
+                continue
+            there, path = GrowingFile(self.place / name), folder / name
+            # A longer one here goes with a checkpoint that never reached the mirror.
+            if not path.exists() or path.stat().st_size <= there.size():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with files.replacing(path) as draft:
+                    draft.write_bytes(there.read())
         local = manifests.steps_in(folder / "checkpoints")
         for step in self.steps():
             if step not in local:
                 self.fetch_checkpoint(step, folder)
-        (self.place / journals.NAME).download(folder / journals.NAME)
+        # The mirror's journal may be ahead of the checkpoints that got there.
+        reached = max(manifests.steps_in(folder / "checkpoints"), default=0)
+        journals.Journal(folder, self.journal() or {}).update(step=reached)
 
     def set_aside(self) -> None:
         """Copy, then remove, as a store has no rename."""

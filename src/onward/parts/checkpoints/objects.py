@@ -5,7 +5,7 @@ import copy
 import json
 import logging
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,7 +88,8 @@ def _give_zero_gradients(optimizer: Any, numbers: list[int]) -> None:
 class Tracked:
     """An object whose state is saved, with the hyperparameters that the script gave it."""
 
-    def __init__(self, name: str, thing: Any) -> None:
+    def __init__(self, name: str, thing: Any, declared: dict[int, Any] | None = None) -> None:
+        """`declared` is shared by a run's objects, so that tracking one again changes nothing."""
         in_place = (dict, list, set, collections.deque)
         if not (_access(thing) or backends.tensors_of(thing) or isinstance(thing, in_place)):
             raise CheckpointError(
@@ -96,7 +97,8 @@ class Tracked:
                 "in a dict and track that, or give it `state_dict` and `load_state_dict`."
             )
         self.name, self.thing, self.kind = name, thing, kind_of(thing)
-        self._declared: dict[int, tuple[Any, Any]] = {}
+        self._declared = {} if declared is None else declared
+        self._taken: dict[Any, int] = {}
         self._in_pieces = False
         holders = [*members(thing, "model"), *members(thing, "optimizer")]
         # A new optimizer has no state yet, so its parameters have to tell.
@@ -137,7 +139,13 @@ class Tracked:
             self._declared[id(thing)] = thing, hyperparameters.declared(thing, access.get())
         return self._declared[id(thing)][1]
 
-    def restore(self, records: list[Record], device: Any = None) -> None:
+    def restore(
+        self, records: list[Record], device: Any = None, others: Iterable[Any] = ()
+    ) -> None:
+        """A tensor in a dict or a list is replaced, not written to, if its memory is also that of
+        one of the `others` or of another entry: they need not have been one when this was saved.
+        """
+        self._taken = dict.fromkeys(others, 0)
         # A model copies from the mapped file, and so do shards. Others may keep what they get.
         copied = self.kind != "model" and not self.is_sharded
         backend = backends.owner_of(self.thing)
@@ -159,6 +167,9 @@ class Tracked:
             self._load(thing, saved.state, name)
         elif (ops := backends.tensors_of(saved)) and backends.tensors_of(thing) is ops:
             if (tuple(thing.shape), ops.dtype(thing)) != (tuple(saved.shape), ops.dtype(saved)):
+                return saved
+            is_plain = thing is not self.thing and not _is_parameter(thing)
+            if is_plain and self._taken.setdefault(identity_of(thing), id(saved)) != id(saved):
                 return saved
             ops.assign([thing], [saved])
         elif isinstance(saved, dict):
@@ -210,6 +221,16 @@ class Tracked:
             access.put(state)
         except (ValueError, KeyError, RuntimeError, TypeError, OnwardError) as error:
             raise CheckpointError(f"`{name}` does not fit the checkpoint: {error}") from error
+
+
+def identity_of(tensor: Any) -> Any:
+    """Equal for tensors that are the same memory."""
+    ops: Any = backends.tensors_of(tensor)
+    return ops.identity((ops.shard(tensor) or [tensor])[0])
+
+
+def _is_parameter(tensor: Any) -> bool:
+    return bool(getattr(tensor, "requires_grad", False))
 
 
 def _described(value: Any) -> str:

@@ -1,7 +1,9 @@
 """One tree of state as one safetensors file, with the tree and a checksum in its metadata."""
 
+import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import json
 import mmap
 import os
@@ -33,6 +35,7 @@ _CODES = {
 _NATIVE = frozenset(_CODES.values())
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit.
 _PIECE = 1 << 24
+_THREADS = min(8, os.cpu_count() or 1)
 
 
 @dataclasses.dataclass
@@ -67,7 +70,11 @@ class Record:
         whole = xxhash.xxh3_64((self.tree + json.dumps(layout)).encode())
         flats = [_bytes(array) for _, (_, array) in ordered]
         pieces = [flat[at : at + _PIECE] for flat in flats for at in range(0, len(flat), _PIECE)]
-        whole.update(b"".join(map(xxhash.xxh3_64_digest, pieces)))
+        shares = min(_THREADS, sum(map(len, pieces)) // _PIECE + 1)
+        with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:  # xxhash lets go of the GIL.
+            ends = [len(pieces) * share // shares for share in range(shares + 1)]
+            rest = [pool.submit(_digests, pieces[a:b]) for a, b in itertools.pairwise(ends[1:])]
+            whole.update(_digests(pieces[: ends[1]]) + b"".join(each.result() for each in rest))
         return whole.hexdigest()
 
     @property
@@ -135,6 +142,10 @@ class Record:
 
 def has_shards(tree: str) -> bool:
     return '","offset":[' in tree  # Inside a text, the quotes would be escaped.
+
+
+def _digests(pieces: list[Any]) -> bytes:
+    return b"".join(map(xxhash.xxh3_64_digest, pieces))
 
 
 def _bytes(array: Array) -> Any:

@@ -8,6 +8,8 @@ import numpy as np
 from onward import backends
 from onward.ground.errors import OnwardError
 
+_SHORT = 1024
+
 
 class Padded(NamedTuple):
     """`is_padding` has the batch axis and the padded axes. `sizes` is [batch, padded axes]."""
@@ -64,7 +66,7 @@ def pad(
             f"{dtypes[0]} cannot hold the padding value {value}. Convert the tensors."
         )
 
-    sizes = np.array([[shape[axis] for axis in axes] for shape in shapes], np.int64)
+    sizes = np.ascontiguousarray(np.array(shapes, np.int64)[:, axes])
     common = (-(-sizes.max(axis=0) // multiple_of) * multiple_of).tolist()
     whole = [common[axes.index(axis)] if axis in axes else n for axis, n in enumerate(shapes[0])]
     values = ops.full([len(items), *whole], value, items[0])
@@ -73,9 +75,16 @@ def pad(
         past_the_end = np.arange(length) >= sizes[:, place, None]
         others = [1 + other for other in range(len(axes)) if other != place]
         is_padding |= np.expand_dims(past_the_end, others)
-    for number, (item, shape) in enumerate(zip(items, shapes, strict=True)):
-        if 0 not in shape:
-            values[(number, *map(slice, shape))] = item
+    if len(whole) == 1 and whole[0] <= _SHORT and sizes.any() and ops.device(values) is None:
+        # For rows of tokens, a call for each costs more than the copying.
+        places = ops.from_numpy(np.flatnonzero(~is_padding))
+        flat = values.reshape([-1])
+        flat[places] = ops.concatenate(items)
+        values = flat.reshape(values.shape)
+    else:
+        for number, (item, shape) in enumerate(zip(items, shapes, strict=True)):
+            if 0 not in shape:
+                values[(number, *map(slice, shape))] = item
     padded = Padded(values, ops.from_numpy(is_padding), ops.from_numpy(sizes))
     return padded if ops.device(values) is None else padded.to(ops.device(values))
 

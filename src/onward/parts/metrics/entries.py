@@ -22,7 +22,8 @@ _ORDER = operator.itemgetter(0, 1, 2)
 class Recorder:
     """Takes values now, and gives them as plain numbers later."""
 
-    def __init__(self) -> None:
+    def __init__(self, scrub: Callable[[str], str] = str) -> None:
+        """Text passes through `scrub`."""
         self.step = 1  # The step that values now count for.
         self.place = 0
         self.weight: float = 1
@@ -31,6 +32,11 @@ class Recorder:
         self._names: set[str] = set()  # Keys that are known to be text.
         # How to hold a value, by its type. It is the whole cost of a call, so it is looked up once.
         self._holders: dict[type, Callable[[Any], Any]] = {kind: kind for kind in values.PLAIN}
+
+        self.scrub_with(scrub)
+
+    def scrub_with(self, scrub: Callable[[str], str]) -> None:
+        self._holders[str] = self.scrub = scrub
 
     def __call__(
         self, mapping: Mapping[str, Any] | None = None, /, *, weight: Any = None, **named: Any
@@ -67,7 +73,7 @@ class Recorder:
         held = values.hold(value, name)
         if (ops := backends.tensors_of(value)) and ops is not backends.arrays:
             self._holders[type(value)] = ops.scalar
-        return held
+        return self.scrub(held) if type(held) is str else held
 
     def add_row(self, row: dict[str, Any]) -> None:
         """Values that are already means over the ranks, for a row of their own."""
