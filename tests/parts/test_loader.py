@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import gc
 import os
 import random
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import onward
 from onward import Loader, OnwardError
+from onward.parts.data.source import to_device
 
 import toys
 from processes import Job, launch, wait_for
@@ -233,3 +235,25 @@ def test_a_hugging_face_dataset_is_read_a_batch_at_a_time(torch_kit):
     dataset.set_transform(lambda batch: sizes.append(len(batch["n"])) or batch)
     assert sorted(flat(batch["n"].tolist() for batch in Loader(dataset, 4))) == list(range(10))
     assert sizes == [4, 4, 2]
+
+
+def test_big_endian_arrays_are_read(kit):
+    assert next(iter(Loader(np.arange(3, dtype=">i4"), 3, shuffle=False))).tolist() == [0, 1, 2]
+
+
+def test_any_shape_of_batch_reaches_the_device_as_what_it_was(torch_kit):
+    @dataclasses.dataclass(frozen=True)
+    class Pair:
+        x: object
+
+    x = torch_kit.tensor([[1.0]])
+    batch = [
+        Pair(x),
+        collections.OrderedDict(x=x),
+        torch_kit.nn.utils.rnn.pack_sequence([x]),
+        "text",
+    ]
+    moved = to_device(batch, "meta")
+    assert list(map(type, moved)) == list(map(type, batch))
+    assert {each.device.type for each in (moved[0].x, moved[1]["x"], moved[2].data)} == {"meta"}
+    assert batch[0].x is batch[1]["x"] is x

@@ -151,3 +151,8 @@ def test_accuracy_neither_crashes_nor_inflates(kit, logits, target, k, expected)
 def test_one_logit_a_sample_is_refused(kit):
     with pytest.raises(OnwardError, match="two or more classes"):
         onward.accuracy(kit.tensor([[0.3], [-2.0]]), kit.tensor([[0], [0]]))
+
+
+def test_soft_labels_whose_class_axis_is_unclear_are_refused():
+    with pytest.raises(OnwardError, match="axis 1 or last"):
+        accuracy(np.ones((2, 3, 4, 5)), np.ones((2, 3, 4, 5)))

@@ -91,3 +91,27 @@ def test_an_orthogonal_layer_keeps_lengths_in_either_layout(kit):
     assert np.linalg.norm(kit.array(layer(x))) == pytest.approx(3)
     with pytest.raises(onward.OnwardError, match="two or more axes"):
         onward.orthogonal_(layer.bias)
+
+
+def test_set_lr_keeps_ratios_between_rates_that_are_tensors(torch_kit):
+    layer, tensor = torch_kit.nn.Linear(1, 1), torch_kit.tensor
+    groups = [{"params": [layer.weight], "lr": tensor(1e-4)}, {"params": [layer.bias]}]
+    optimizer = torch_kit.optimizer("AdamW", groups, tensor(1e-3))
+    for _ in range(2):
+        onward.set_lr(optimizer, 5e-4)
+        assert [group["lr"].item() for group in optimizer.param_groups] == pytest.approx(
+            [5e-5, 5e-4]
+        )
+
+
+@pytest.mark.parametrize("kit", ["paddle"], indirect=True)
+def test_paddles_lamb_spares_biases_and_a_wrapping_optimizer_is_refused(kit):
+    net = make(kit)
+    optimizer = kit.optimizer("Lamb", onward.decay_groups(net, 0.5, skip=["position", "emb*"]), 0.1)
+    assert set(step_on_zero_gradients(kit, net, optimizer)) == {
+        "first.weight",
+        "tied.weight",
+        "head.weight",
+    }
+    with pytest.raises(onward.OnwardError, match="wraps another"), onward.start() as run:
+        run.track(optimizer=kit.lib.incubate.LookAhead(kit.optimizer("SGD", net.parameters(), 0.1)))

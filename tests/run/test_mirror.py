@@ -143,7 +143,8 @@ def test_a_mirror_slower_than_the_rotation_still_gets_whole_checkpoints(monkeypa
     upload, taken = Location.upload, []
 
     def slowly(self, file):
-        wait_for(lambda before=len(taken): len(taken) > before + 3 or "end" in taken)
+        before = len(taken)
+        wait_for(lambda: len(taken) > before + 3 or "end" in taken)
         upload(self, file)
 
     monkeypatch.setattr(Location, "upload", slowly)

@@ -18,6 +18,10 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, np.ndarray)
 
 
+def is_dense(x: Array) -> bool:
+    return True
+
+
 def dtype(x: Array) -> str:
     return x.dtype.name if x.dtype.kind in "biufc" else x.dtype.str
 

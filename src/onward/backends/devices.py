@@ -1,12 +1,15 @@
 """Which GPU a rank takes."""
 
+import os
+
 from onward.ground.errors import OnwardError
 
 
 def gpu_number(wanted: str | None, local_rank: int, visible: int) -> int:
     """`wanted` is the `device` setting, and `visible` is how many GPUs the framework sees."""
     if wanted in (None, "gpu"):
-        if visible == 1:  # A scheduler may show each rank only its own GPU.
+        # A scheduler may show each rank only its own GPU. torchrun shows all to all.
+        if visible == 1 and "LOCAL_WORLD_SIZE" not in os.environ:
             return 0
         numbers = list(range(visible))
     else:

@@ -19,6 +19,8 @@ class Tensors(Protocol):
 
     def is_tensor(self, value: Any) -> bool: ...
 
+    def is_dense(self, x: Tensor) -> bool: ...
+
     def dtype(self, x: Tensor) -> str: ...
 
     def device(self, x: Tensor) -> Any:
@@ -88,6 +90,8 @@ class Reducer(Protocol):
 
 class Training(Protocol):
     """Models, optimizers and their gradients."""
+
+    DECAY_KEYS: tuple[str, ...]  # What optimizers call the weight decay of a group.
 
     def kind(self, thing: Any) -> Kind | None: ...
 

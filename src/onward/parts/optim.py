@@ -35,7 +35,8 @@ def decay_groups(
     `skip_1d`, vectors are skipped too: biases, and the scales of any norm layer, also if shaped
     like [1, C, 1, 1]. Each parameter comes once, and frozen ones are left out.
     """
-    training = backends.owner_of_model(model, "decay_groups").training
+    backend = backends.owner_of_model(model, "decay_groups")
+    training = backend.training
     named = training.parameters(model)
     skipped: set[int] = set()
     for pattern in [skip] if isinstance(skip, str) else skip:
@@ -53,7 +54,11 @@ def decay_groups(
         flat = skip_1d and _is_flat(tuple(parameter.shape))
         (spared if flat or id(parameter) in skipped else decayed).append(parameter)
     groups = ((decayed, float(weight_decay)), (spared, 0.0))
-    return [{"params": members, "weight_decay": decay} for members, decay in groups if members]
+    return [
+        {"params": members, **dict.fromkeys(training.DECAY_KEYS, decay)}
+        for members, decay in groups
+        if members
+    ]
 
 
 def _is_flat(shape: tuple[int, ...]) -> bool:

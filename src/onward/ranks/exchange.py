@@ -29,7 +29,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         ops = backends.tensors_of(value)
-        if ops is None or ops.NAME == "numpy" or getattr(value, "is_sparse", False) is True:
+        if ops is None or ops.NAME == "numpy" or not ops.is_dense(value):
             return NotImplemented
         array = ops.to_numpy(value)
         return _tensor, (

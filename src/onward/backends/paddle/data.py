@@ -74,6 +74,7 @@ def workers(
         _Jobs(load),
         batch_sampler=([job] for job in jobs),
         collate_fn=_only,
+        places=paddle.CPUPlace(),
         num_workers=count,
         worker_init_fn=setup,
     )

@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from onward.backends.devices import gpu_number
 from onward.backends.paddle import tensors
 from onward.backends.protocol import Array, Store, Tensor
 
@@ -33,7 +34,9 @@ def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
         )
     kind, _, number = paddle.get_device().partition(":")
     if kind == "gpu":
-        os.environ.setdefault("FLAGS_selected_gpus", number)
+        if ours and number == "0" and local_rank:  # Nothing has chosen a GPU for this rank yet.
+            number = str(gpu_number(None, local_rank, paddle.device.cuda.device_count()))
+        os.environ["FLAGS_selected_gpus"] = number  # `init_parallel_env` goes to this one.
     else:
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
     if rank and ours:

@@ -18,6 +18,10 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, paddle.Tensor)
 
 
+def is_dense(x: Tensor) -> bool:
+    return bool(x.is_dense())
+
+
 def dtype(x: Tensor) -> str:
     return str(x.dtype)[len("paddle.") :]
 
@@ -61,7 +65,8 @@ def from_numpy(array: Array, dtype: str | None = None) -> Tensor:
             np.int64
         )  # Paddle would read uint16 as bfloat16, and lacks the others.
     if array.size and array.ndim and array.flags.writeable and array.flags.c_contiguous:
-        return paddle.from_dlpack(array)
+        # Not `from_dlpack`, whose tensors can deadlock when they are freed.
+        return paddle.Tensor(value=array, place=_HOST, zero_copy=True)
     return paddle.to_tensor(array, place=_HOST)
 
 

@@ -1,5 +1,6 @@
 """The `Training` protocol for Paddle."""
 
+import os
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,9 @@ from paddle.optimizer.lr import LRScheduler
 from onward.backends.devices import gpu_number
 from onward.backends.paddle import tensors
 from onward.backends.protocol import Kind, Tensor
-from onward.ground.errors import OnwardError
+from onward.ground.errors import CheckpointError, OnwardError
+
+DECAY_KEYS: tuple[str, ...] = ("weight_decay", "lamb_weight_decay")
 
 _KINDS: tuple[tuple[type, Kind], ...] = (
     (paddle.nn.Layer, "model"),
@@ -48,6 +51,11 @@ def load(thing: Any, state: dict[Any, Any]) -> None:
 
 def _optimizer_state(optimizer: Any) -> dict[Any, Any]:
     """By each parameter's position. Paddle's own keys are names that differ between processes."""
+    if hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "_inner_opt"):
+        raise CheckpointError(
+            f"{type(optimizer).__name__} wraps another optimizer, and Paddle gives no way to save "
+            "all its state. Use the inner one alone."
+        )
     moments = {}
     for number, parameter in enumerate(optimized(optimizer)):
         master = optimizer._master_weights.get(parameter.name)
@@ -94,6 +102,8 @@ def select_device(wanted: str | None, local_rank: int) -> Any:
     count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
     if wanted == "cpu" or (wanted is None and not count):
         return paddle.set_device("cpu")
+    if wanted in (None, "gpu") and (given := os.environ.get("FLAGS_selected_gpus", "")).isdecimal():
+        return paddle.set_device(f"gpu:{given}")  # Paddle's launcher has chosen.
     return paddle.set_device(f"gpu:{gpu_number(wanted, local_rank, count)}")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 
@@ -29,6 +30,17 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
+def _pinnable(batch: Any) -> Any:
+    """An expanded tensor, such as a broadcast mask, cannot be pinned as it is."""
+
+    def is_expanded(x: Any) -> bool:
+        return isinstance(x, torch.Tensor) and x.layout == torch.strided and 0 in x.stride()
+
+    if not any(map(is_expanded, _pytree.tree_leaves(batch))):
+        return batch
+    return _pytree.tree_map(lambda x: x.contiguous() if is_expanded(x) else x, batch)
+
+
 def workers(
     load: Callable[[Any], Any],
     jobs: Iterator[Any],
@@ -43,7 +55,7 @@ def workers(
             batch_size=None,
             sampler=jobs,
             num_workers=count,
-            collate_fn=_unchanged,
+            collate_fn=_pinnable if pin else _unchanged,
             pin_memory=pin and torch.cuda.is_available(),
             worker_init_fn=setup,
             multiprocessing_context=multiprocessing.get_start_method(allow_none=True) or default,

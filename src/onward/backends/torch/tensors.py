@@ -22,6 +22,10 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
+def is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested
+
+
 def dtype(x: Tensor) -> str:
     return str(x.dtype)[len("torch.") :]
 
@@ -33,7 +37,7 @@ def device(x: Tensor) -> torch.device | None:
 def identity(x: Tensor) -> Hashable:
     if torch.nn.parameter.is_lazy(x) or x.is_meta:
         raise TypeError("a tensor with no values yet (run one batch through a lazy layer first)")
-    if x.layout != torch.strided or x.is_quantized or x.is_nested or x.dtype not in _STORABLE:
+    if not is_dense(x) or x.is_quantized or x.dtype not in _STORABLE:
         raise TypeError(f"a sparse, quantized, nested or packed tensor ({x.layout}, {x.dtype})")
     return x.data_ptr() or id(x), x.device, x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()
 
@@ -79,8 +83,9 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 def move(x: Tensor, device: Any) -> Tensor:
     if torch.device(device).type != "cuda":
         return x.to(device)
-    if x.is_cpu and not x.requires_grad and not x.is_sparse:
-        x = x.pin_memory()  # A copy from pageable memory would wait for the device.
+    # A copy from pageable memory would wait for the device. An expanded tensor cannot be pinned.
+    if x.is_cpu and not x.requires_grad and is_dense(x) and 0 not in x.stride():
+        x = x.pin_memory()
     return x.to(device, non_blocking=True)
 
 
@@ -164,12 +169,21 @@ def use_generator_of(device: torch.device) -> None:
         _on_device.append(torch.mps._get_default_mps_generator())
 
 
+def _generators() -> list[torch.Generator]:
+    """A forked worker must not touch CUDA."""
+    return [_on_host, *(() if torch.cuda._is_in_bad_fork() else _on_device)]
+
+
 def seeders() -> list[Callable[[int], object]]:
-    return [generator.manual_seed for generator in (_on_host, *_on_device)]
+    def seed_all(seed: int) -> None:
+        for generator in _generators():
+            generator.manual_seed(seed)
+
+    return [seed_all if _on_device else _on_host.manual_seed]
 
 
 def random_state() -> Any:
-    return [(generator, generator.get_state()) for generator in (_on_host, *_on_device)]
+    return [(generator, generator.get_state()) for generator in _generators()]
 
 
 def set_random_state(state: Any) -> None:

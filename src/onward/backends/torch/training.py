@@ -16,6 +16,8 @@ from onward.backends.protocol import Kind
 from onward.backends.torch import tensors
 from onward.ground.errors import OnwardError
 
+DECAY_KEYS: tuple[str, ...] = ("weight_decay",)
+
 _WRAPPERS = (DistributedDataParallel, nn.DataParallel)
 _KINDS: tuple[tuple[type, Kind], ...] = (
     (nn.Module, "model"),
@@ -97,11 +99,13 @@ def parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def buffers(model: nn.Module) -> list[Tensor]:
+    """Less expanded ones, which cannot be written to and so cannot have changed."""
     return [
         buffer
         for layer in model.modules()
         for name, buffer in layer._buffers.items()
         if buffer is not None and name not in layer._non_persistent_buffers_set
+        if torch.nn.parameter.is_lazy(buffer) or buffer.is_sparse or 0 not in buffer.stride()
     ]
 
 
@@ -241,10 +245,12 @@ def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
         if "base_lr" not in group:
             group["base_lr"] = float(group.get("initial_lr", group["lr"]))
     bases = [group["base_lr"] for group in groups]
-    own = float(optimizer.defaults.get("lr", 0))
-    reference = own if own and own in bases else next(filter(None, bases), 0)
+    if "reference_lr" not in groups[0]:  # Once, since a rate that is a tensor is changed in place.
+        own = float(optimizer.defaults.get("lr", 0))
+        groups[0]["reference_lr"] = own if own and own in bases else next(filter(None, bases), 0)
+    reference = groups[0]["reference_lr"]
     for group, base in zip(groups, bases, strict=True):
-        rate = lr if base == reference else lr * (base / reference)
+        rate = lr if base == reference or not reference else lr * (base / reference)
         if isinstance(group["lr"], Tensor):
             group["lr"].fill_(rate)
         else:

@@ -36,6 +36,8 @@ def carry_over(state: dict[str, Any], now: dict[str, Any]) -> list[str]:
         raise ValueError(f"it is a {now['class']}, and a {before['class']} was saved")
     changes: list[str] = []
     _merge(state, before, now, changes)
+    if changes and state.get("param_groups"):  # `set_lr` works it out again.
+        state["param_groups"][0].pop("reference_lr", None)
     return list(dict.fromkeys(changes))
 
 

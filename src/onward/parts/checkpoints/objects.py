@@ -72,9 +72,9 @@ def weights_of(holder: Any) -> list[Any]:
 
 def _with_gradient(optimizer: Any) -> list[int]:
     """An optimizer moves a parameter whose gradient was zeroed, and skips one with none."""
-    training: Any = getattr(backends.owner_of(optimizer), "training", None)
-    gradients = enumerate(map(training.gradient, training.optimized(optimizer)))
-    return [n for n, g in gradients if g is not None and getattr(g, "is_sparse", False) is not True]
+    backend: Any = backends.owner_of(optimizer)
+    gradients = enumerate(map(backend.training.gradient, backend.training.optimized(optimizer)))
+    return [n for n, each in gradients if each is not None and backend.tensors.is_dense(each)]
 
 
 def _give_zero_gradients(optimizer: Any, numbers: list[int]) -> None:

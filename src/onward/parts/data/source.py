@@ -1,8 +1,10 @@
 """Turning indices into a batch, here or in worker processes."""
 
+import copy
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,17 +105,19 @@ class _Gatherer:
     ) -> tuple[Callable[[Array, int], Any], Callable[[Any], Any]]:
         """How to take rows, and how to make a batch of them."""
         ops: Any = backends.tensors_of(array)
+        if not ops.is_dense(array):
+            raise OnwardError(
+                "A sparse tensor cannot be a dataset. Wrap it in a class that gives dense rows."
+            )
         plain = ops.device(array) is None and ops.dtype(array) not in backends.arrays.CARRIERS
-        if (
-            not plain
-            or getattr(array, "requires_grad", False)
-            or getattr(array, "is_sparse", 0) is True
-        ):
+        if not plain or getattr(array, "requires_grad", False):
             return lambda rows, _: ops.rows(array, rows), lambda rows: rows
         host = np.asarray(ops.to_numpy(array))
         make = (backends.tensors_named(framework) if ops is backends.arrays else ops).from_numpy
         # `take` is the faster, but it first copies the whole of an array that is not contiguous.
         take = host.take if host.flags.c_contiguous else lambda rows, _: host[rows]
+        if not host.dtype.isnative:  # As in IDX and FITS files.
+            return take, lambda rows: make(rows.astype(rows.dtype.newbyteorder("=")))
         return take, make if host.dtype.kind in "biufc" else np.ndarray.tolist
 
     def read(self, job: Job) -> Any:
@@ -154,12 +158,20 @@ def to_device(batch: Any, device: Any) -> Any:
     """Move every tensor in a batch, and anything else that has `to`."""
     if ops := backends.tensors_of(batch):
         return ops.move(batch, device)
-    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
-        return type(batch)(*(to_device(item, device) for item in batch))
-    if type(batch) in (tuple, list):
-        return type(batch)(to_device(item, device) for item in batch)
     if callable(getattr(batch, "to", None)):
         return batch.to(device)
-    if isinstance(batch, Mapping):
-        return {key: to_device(item, device) for key, item in batch.items()}
+    if isinstance(batch, tuple | list):
+        items = [to_device(item, device) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, MutableMapping):
+        moved = copy.copy(batch)
+        for key, item in batch.items():
+            moved[key] = to_device(item, device)
+        return moved
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+        whole = copy.copy(batch)
+        for name, item in fields.items():
+            object.__setattr__(whole, name, to_device(item, device))  # It may be frozen.
+        return whole
     return batch

@@ -13,9 +13,9 @@ def accuracy(
     """The fraction of targets among the `k` highest logits, from 0 to 1, as a tensor.
 
     A tuple of `k` gives a tuple. The classes are on the last axis, or on axis 1 as in
-    [N, C, H, W]. `target` holds class numbers, or has the logits' shape for soft or one-hot
-    labels. A tie scores what breaking it at random would on average. A row with NaN is wrong, and
-    an empty batch scores 0. It does not wait for the device.
+    [N, C, H, W]. `target` holds class numbers, or soft or one-hot labels with their
+    classes last. A tie scores what breaking it at random would on average. A row with NaN is wrong,
+    and an empty batch scores 0. It does not wait for the device.
 
     >>> import numpy as np
     >>> logits = np.array([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]])
@@ -58,6 +58,11 @@ def _class_numbers(ops: Any, logits: Any, target: Any) -> tuple[int, Any]:
     """The axis of the classes, and the target as class numbers."""
     full, given = tuple(logits.shape), tuple(target.shape)
     last = len(full) - 1
+    if given == full and last > 2:
+        raise OnwardError(
+            f"A target of shape {given} could have its classes on axis 1 or last. "
+            "Take its `argmax`."
+        )
     if full and full[-1] > 1 and given == full and last:
         return last, ops.cast(target, "float32").argmax(last)
     for axis in (last, 1) if last >= 1 else ():

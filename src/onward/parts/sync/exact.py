@@ -58,11 +58,16 @@ class _Flat:
         )
         self._row = -(-self._edges[-1] // ranks)
         self._spare: list[Any] = []
+        self.dtype = self._ops.dtype(
+            parameters[0]
+        )  # Of the gradients. Halves are added as float32.
+        wide = "float32" if self.dtype.endswith("float16") else self.dtype
+        self._like = self._ops.cast(self._ops.full([1], 0, parameters[0]), wide)
 
     def new(self) -> Any:
         """Reused, because fresh memory costs more than the sum that goes into it."""
         shape = [self._ranks, self._row]
-        return self._spare.pop() if self._spare else self._ops.full(shape, 0, self.parameters[0])
+        return self._spare.pop() if self._spare else self._ops.full(shape, 0, self._like)
 
     def give_back(self, rows: Any) -> None:
         self._spare.append(rows)
@@ -136,14 +141,19 @@ class ExactReplicas(Replicas):
                 if (gradient := self._training.gradient(parameter)) is None:
                     view.zero_()
                     continue
-                if getattr(gradient, "is_sparse", False) is True:
+                if not ops.is_dense(gradient):
                     raise OnwardError(
                         "`exact` adds dense gradients. Make the embedding without `sparse`."
                     )
                 ops.assign([view], [gradient])
+                flat.dtype = ops.dtype(gradient)
                 self._used.add(id(parameter))
                 self._training.set_gradient(parameter, None)
             subtrees.push((number, 1), rows)
+        if [x.shape for x in self._buffers()] != [x.shape for x in self._buffers_before]:
+            raise OnwardError(
+                "With `exact`, buffers must keep their shapes. Run one batch before `track`."
+            )
         if number == 0:
             self._buffers_after = self._copies(self._buffers())
         ops.assign(self._buffers(), self._buffers_before)
@@ -166,7 +176,8 @@ class ExactReplicas(Replicas):
             for view, parameter in zip(flat.views(total), flat.parameters, strict=True):
                 gradient = self._earlier.get(id(parameter))
                 if id(parameter) in wanted:
-                    gradient = view.clone() if gradient is None else gradient + view
+                    own = self._backend.tensors.cast(view, flat.dtype)
+                    gradient = own if gradient is None else gradient + own
                 self._training.set_gradient(parameter, gradient)
             flat.give_back(total)
         if self._buffers_after:
