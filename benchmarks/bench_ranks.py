@@ -40,15 +40,15 @@ def time_a_mean():
         values = {f"metric{n:03}": torch.tensor(float(n + dist.rank())) for n in range(names)}
 
         def ours(values=values):
-            return [dist.mean(values) for _ in range(200)][-1]["metric001"].item()
+            return [dist.mean(values) for _ in range(100)][-1]["metric001"].item()
 
         def with_mmengine(values=values):
-            for _ in range(200):
+            for _ in range(100):
                 mmengine.dist.all_reduce_dict(means := dict(values), "mean")
             return means["metric001"].item()
 
         def one_all_reduce(flat=torch.stack(list(values.values()))):  # noqa: B008
-            for _ in range(200):
+            for _ in range(100):
                 torch.distributed.all_reduce(sums := flat.clone())
             return sums[1].item() / 2
 
@@ -57,21 +57,22 @@ def time_a_mean():
             ours,
             {"MMEngine": with_mmengine},
             one_all_reduce,
-            per=200,
+            per=100,
         )
 
 
 def time_a_gather():
     for megabytes in (32, 320):
         array = np.full(megabytes * 250_000, dist.rank(), np.float32)
-        rows = torch.zeros(2, len(array))
+        rows = torch.from_numpy(np.stack([array, array]))
 
         def with_torch(array=array):
             torch.distributed.all_gather_object(found := [None, None], {"array": array})
             return [each["array"][-1] for each in found]
 
-        def bytes_alone(array=array, rows=rows):
-            torch.distributed.all_gather(list(rows), torch.from_numpy(array))
+        def bytes_alone(rows=rows):
+            for rank, row in enumerate(rows):
+                torch.distributed.broadcast(row, rank)
             return rows[:, -1].tolist()
 
         compare(
@@ -79,7 +80,7 @@ def time_a_gather():
             lambda array=array: [each["array"][-1] for each in dist.gather({"array": array})],
             {"torch": with_torch},
             bytes_alone,
-            turns=5,
+            turns=5 if megabytes < 100 else 2,
         )
 
 
@@ -135,4 +136,5 @@ def time_training():
             {"stock DDP": stock},
             same=functools.partial(torch.allclose, atol=1e-6),
             per=steps - 2,
+            turns=5,
         )

@@ -104,4 +104,11 @@ def trade_rows(rows: torch.Tensor | None, received: torch.Tensor, senders: Seque
 
 
 def gather_rows(rows: torch.Tensor, own: torch.Tensor) -> None:
-    dist.all_gather(list(rows), own)
+    if not rows.is_cpu:
+        dist.all_gather(list(rows), own)
+        return
+    rows[dist.get_rank()] = (
+        own  # Gloo's own gather goes through fresh memory, at a third the speed.
+    )
+    for work in [dist.broadcast(row, rank, async_op=True) for rank, row in enumerate(rows)]:
+        work.wait()
