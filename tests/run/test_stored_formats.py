@@ -27,7 +27,10 @@ def test_a_run_of_format_1_opens_and_the_same_command_continues_it(torch_kit):
     ] * 4
     assert "at step 3" in Job(["train.py"]).succeed().output
     # The samples and the draws are text, and must be equal. The losses depend on the hardware.
-    assert stored.metrics == [pytest.approx(row, rel=1e-3) for row in unbroken]
+    assert stored.metrics == [
+        {name: pytest.approx(v, rel=1e-3) if "loss" in name else v for name, v in row.items()}
+        for row in unbroken
+    ]
 
 
 def test_a_saved_file_of_format_1_loads():

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that the others start quickly."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -296,6 +297,8 @@ def export(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="onward")
     except OnwardError as error:

@@ -8,6 +8,7 @@ from typing import Any
 from onward.ground.config.read import SUFFIXES, read_file
 from onward.ground.config.tree import (
     BASE_KEYS,
+    FINAL,
     MAX_BASES,
     MAX_DEPTH,
     MAX_VALUES,
@@ -61,7 +62,6 @@ class Layers:
 
     def over(self, below: Any, node: Any, origin: Origin = UNKNOWN, depth: int = 0) -> Any:
         """`node` laid over `below`: mappings merge, and anything else replaces."""
-        self._values += 1
         if self._values > MAX_VALUES:
             raise too_large(origin)
         if type(node) is Ambiguous:
@@ -79,6 +79,7 @@ class Layers:
             return node
         if depth >= MAX_DEPTH:
             raise too_deep(origin)
+        self._values += len(node)
         if isinstance(node, list):
             return [self.over(None, item, origin, depth + 1) for item in node]
         return self._mapping(below, node, depth)
@@ -98,7 +99,10 @@ class Layers:
         for key, value in node.items():
             if key not in directives:
                 origin = node.origins[key]
-                target[key] = self.over(target.get(key), value, origin, depth + 1)
+                is_final = type(value) in FINAL
+                target[key] = (
+                    value if is_final else self.over(target.get(key), value, origin, depth + 1)
+                )
                 target.origins[key] = origin
         return target
 

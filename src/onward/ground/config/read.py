@@ -115,7 +115,9 @@ def read_file(path: Path, named_at: Origin | None = None) -> Section:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ConfigError(f"{path} is over {MAX_BYTES >> 20} MiB. Keep data out of configs.")
-        root = reader(path.read_text(encoding="utf-8-sig"), source)
+        text = path.read_text(encoding="utf-8-sig")
+        _refuse_no_break_spaces(text, source)
+        root = reader(text, source)
     except OSError as error:
         hint = nearest(path.name, (other.name for other in path.parent.glob("*.*")))
         raise ConfigError(f"{prefix}cannot read {path}: {error.strerror}.{hint}") from None
@@ -129,6 +131,12 @@ def read_file(path: Path, named_at: Origin | None = None) -> Section:
         raise ConfigError(f"{path} holds {brief(root)}, not a mapping. Write `key: value` lines.")
     _refuse_hydra(root)
     return root
+
+
+def _refuse_no_break_spaces(text: str, source: str) -> None:
+    """Text pasted from a web page has them, and YAML would take them for part of a key."""
+    for _, line in _with_lines(r'^[ -]*(?:"?[\w.-]+"? ?[:=])?\xa0', text) if "\xa0" in text else ():
+        raise ConfigError(f"{source}:{line}: this has a no-break space (U+00A0). Type a plain one.")
 
 
 def _refuse_hydra(root: Section) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from onward.ground.config.scalars import scalar
 from onward.ground.config.tree import (
+    FINAL,
     MAX_BYTES,
     MAX_DEPTH,
     MAX_VALUES,
@@ -46,7 +47,6 @@ class _Resolver:
         self._characters = 0
 
     def value(self, node: Any, path: KeyPath, origin: Origin, depth: int) -> Any:
-        self._values += 1
         if self._values > MAX_VALUES:
             raise too_large(origin)
         if isinstance(node, str):
@@ -64,6 +64,7 @@ class _Resolver:
             return node
         if depth >= MAX_DEPTH:
             raise too_deep(origin)
+        self._values += len(node)
         if isinstance(node, list):
             return [self.value(item, (*path, i), origin, depth + 1) for i, item in enumerate(node)]
         section = Section()
@@ -72,7 +73,9 @@ class _Resolver:
             if type(item) in (str, ForScalar) and "${" in item:
                 here = here._replace(text=item)
             key = str(key) if type(key) is Verbatim else key
-            section[key] = self.value(item, (*path, key), here, depth + 1)
+            section[key] = (
+                item if type(item) in FINAL else self.value(item, (*path, key), here, depth + 1)
+            )
             section.origins[key] = here
         return section
 

@@ -13,6 +13,8 @@ MAX_BASES = 1_000
 MISSING = "???"
 BASE_KEYS = ("_base_", "_BASE_", "BASE")
 
+FINAL = frozenset((int, float, bool, type(None)))  # Types that nothing more can happen to.
+
 KeyPath = tuple[Any, ...]
 
 
