@@ -110,8 +110,9 @@ def submit(
 def _minutes(text: str) -> int:
     """From one of SLURM's forms of a time limit.
 
-    >>> [_minutes(text) for text in ("90", "1:30:00", "2-0", "1-2:30", "5:30")]
-    [90, 90, 2880, 1590, 6]
+    Examples:
+        >>> [_minutes(text) for text in ("90", "1:30:00", "2-0", "1-2:30", "5:30")]
+        [90, 90, 2880, 1590, 6]
     """
     days, dash, rest = text.rpartition("-")
     parts = rest.split(":")

@@ -38,8 +38,9 @@ def _choices(text: str) -> list[str]:
 def grid(words: Sequence[str]) -> list[tuple[str, list[str]]]:
     """Each point's label and command.
 
-    >>> [label for label, _ in grid(["a.py", "lr=1,2", "betas=[0.9,0.99]", "seed=0"])]
-    ['lr=1', 'lr=2']
+    Examples:
+        >>> [label for label, _ in grid(["a.py", "lr=1,2", "betas=[0.9,0.99]", "seed=0"])]
+        ['lr=1', 'lr=2']
     """
     axes, joined = [], list[str]()
     for word in words:  # `--seed 0,1` is `--seed=0,1`.

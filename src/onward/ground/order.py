@@ -24,8 +24,9 @@ def permute(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> N
 
     Time and memory depend on the number of positions only. Stored runs rely on these values.
 
-    >>> sorted(permute(np.arange(5), 5, seed=0, epoch=0).tolist())
-    [0, 1, 2, 3, 4]
+    Examples:
+        >>> sorted(permute(np.arange(5), 5, seed=0, epoch=0).tolist())
+        [0, 1, 2, 3, 4]
     """
     digests = (
         xxhash.xxh3_64_intdigest(f"order/{seed}/{epoch}/{n}".encode()) for n in range(_ROUNDS)

@@ -53,9 +53,10 @@ def warmup_cosine(
     `steps` includes the warm-up. The cosine runs through `cycles` periods; after `steps` the
     schedule keeps its last value.
 
-    >>> schedule = warmup_cosine(2.0, steps=30, warmup=10)
-    >>> [schedule(step) for step in (0, 5, 10, 20, 30, 99)]
-    [0.0, 1.0, 2.0, 1.0, 0.0, 0.0]
+    Examples:
+        >>> schedule = warmup_cosine(2.0, steps=30, warmup=10)
+        >>> [schedule(step) for step in (0, 5, 10, 20, 30, 99)]
+        [0.0, 1.0, 2.0, 1.0, 0.0, 0.0]
     """
 
     def shape(progress: float) -> float:
@@ -69,9 +70,10 @@ def warmup_linear(
 ) -> Schedule:
     """Go in a line from `start` to `peak`, then in a line to `end`, and stay there.
 
-    >>> schedule = warmup_linear(2.0, steps=30, warmup=10)
-    >>> [schedule(step) for step in (5, 10, 25, 99)]
-    [1.0, 2.0, 0.5, 0.0]
+    Examples:
+        >>> schedule = warmup_linear(2.0, steps=30, warmup=10)
+        >>> [schedule(step) for step in (5, 10, 25, 99)]
+        [1.0, 2.0, 0.5, 0.0]
     """
     return _warmed_up(peak, warmup, start, _decay(peak, end, warmup, steps, lambda done: 1 - done))
 
@@ -79,8 +81,9 @@ def warmup_linear(
 def warmup_constant(peak: float, *, warmup: int = 0, start: float = 0.0) -> Schedule:
     """Go in a line from `start` to `peak`, and stay there.
 
-    >>> [warmup_constant(2.0, warmup=10)(step) for step in (5, 10, 99)]
-    [1.0, 2.0, 2.0]
+    Examples:
+        >>> [warmup_constant(2.0, warmup=10)(step) for step in (5, 10, 99)]
+        [1.0, 2.0, 2.0]
     """
     return _warmed_up(peak, warmup, start, lambda _: float(peak))
 
@@ -95,8 +98,9 @@ def warmup_step(
 ) -> Schedule:
     """Go in a line from `start` to `peak`, then multiply by `factor` at each of the `milestones`.
 
-    >>> [warmup_step(2.0, milestones=[10, 20], factor=0.5)(step) for step in (9, 10, 20)]
-    [2.0, 1.0, 0.5]
+    Examples:
+        >>> [warmup_step(2.0, milestones=[10, 20], factor=0.5)(step) for step in (9, 10, 20)]
+        [2.0, 1.0, 0.5]
     """
     ordered = sorted(milestones)
     return _warmed_up(
@@ -109,9 +113,10 @@ def warmup_stable_decay(
 ) -> Schedule:
     """Warm up, hold `peak`, and go in a line to `end` over the last `decay` of the `steps`.
 
-    >>> schedule = warmup_stable_decay(2.0, steps=100, warmup=10, decay=20)
-    >>> [schedule(step) for step in (5, 50, 80, 90, 100)]
-    [1.0, 2.0, 2.0, 1.0, 0.0]
+    Examples:
+        >>> schedule = warmup_stable_decay(2.0, steps=100, warmup=10, decay=20)
+        >>> [schedule(step) for step in (5, 50, 80, 90, 100)]
+        [1.0, 2.0, 2.0, 1.0, 0.0]
     """
     if decay < 0 or 0 < decay < 1 or warmup + decay > steps:
         raise OnwardError(

@@ -42,8 +42,9 @@ def parse_args(default: Any = None, argv: Argv = None, *, aliases: Aliases = Non
     is then an instance of it. `aliases` maps short flags to keys. The flags of the run's settings
     are passed on to `start`.
 
-    >>> parse_args({"optim": {"lr": 0.1}}, ["--lr", "1e-3"], aliases={"--lr": "optim.lr"})
-    Config({'optim': {'lr': 0.001}})
+    Examples:
+        >>> parse_args({"optim": {"lr": 0.1}}, ["--lr", "1e-3"], aliases={"--lr": "optim.lr"})
+        Config({'optim': {'lr': 0.001}})
     """
     try:
         config, invocation = _parse(default, sys.argv[1:] if argv is None else argv, aliases or {})

@@ -22,8 +22,9 @@ def build(spec: Any, /, *args: Any, within: Any = None, **kwargs: Any) -> Any:
     a mapping, or a list of them. Nested `_target_` specs are built, and nested `type` mappings
     are passed on as data. Unlike loading a config, this runs the code that the config names.
 
-    >>> build({"type": "fractions.Fraction", "denominator": 4}, 3)
-    Fraction(3, 4)
+    Examples:
+        >>> build({"type": "fractions.Fraction", "denominator": 4}, 3)
+        Fraction(3, 4)
     """
     if is_list(spec) or isinstance(spec, tuple):
         return [build(item, *args, within=within, **kwargs) for item in spec]

@@ -39,9 +39,10 @@ class Config(Mapping[Any, Any]):
 
     A key that shares its name with a method, such as `items`, is read with brackets.
 
-    >>> config = Config({"optimizer": {"lr": 0.1}})
-    >>> config.optimizer.lr, dict(**config.optimizer)
-    (0.1, {'lr': 0.1})
+    Examples:
+        >>> config = Config({"optimizer": {"lr": 0.1}})
+        >>> config.optimizer.lr, dict(**config.optimizer)
+        (0.1, {'lr': 0.1})
     """
 
     _tree: Section

@@ -29,8 +29,9 @@ def merge(*mappings: Mapping[Any, Any]) -> Any:
 
     The result is a `Config` if any argument is one, and otherwise a dict.
 
-    >>> merge({"a": {"b": 1, "c": [1]}}, {"a": {"c": [2]}})
-    {'a': {'b': 1, 'c': [2]}}
+    Examples:
+        >>> merge({"a": {"b": 1, "c": [1]}}, {"a": {"c": [2]}})
+        {'a': {'b': 1, 'c': [2]}}
     """
     return _like(mappings, _merged(*(_section(mapping, "merge") for mapping in mappings)))
 
@@ -40,8 +41,9 @@ def fill(section: Mapping[Any, Any], key: str = "base") -> Any:
 
     The result is new, and has no `key`.
 
-    >>> fill({"base": {"lr": 0.1}, "head": {}, "tails": [{"lr": 0.2}]})
-    {'head': {'lr': 0.1}, 'tails': [{'lr': 0.2}]}
+    Examples:
+        >>> fill({"base": {"lr": 0.1}, "head": {}, "tails": [{"lr": 0.2}]})
+        {'head': {'lr': 0.1}, 'tails': [{'lr': 0.2}]}
     """
     tree = _section(section, "fill")
     base = Section() if tree.get(key) is None else _section(tree[key], f"fill's `{key}`")

@@ -36,8 +36,9 @@ _LONGEST_NUMBER = 1000
 def scalar(text: str) -> Any:
     """Read an unquoted word.
 
-    >>> [scalar(text) for text in ("1e-4", "010", "1:30", "55_000", "None", "none")]
-    [0.0001, 10, '1:30', 55000, None, 'none']
+    Examples:
+        >>> [scalar(text) for text in ("1e-4", "010", "1:30", "55_000", "None", "none")]
+        [0.0001, 10, '1:30', 55000, None, 'none']
     """
     if text in _WORDS:
         return _WORDS[text]

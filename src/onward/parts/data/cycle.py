@@ -68,8 +68,9 @@ def cycle(loader: Any) -> Cycle:
     Before each pass, `set_epoch` is called on the loader, its samplers and its dataset, where they
     have it.
 
-    >>> batches = cycle([1, 2])
-    >>> [next(batches) for _ in range(3)], batches.epoch
-    ([1, 2, 1], 1)
+    Examples:
+        >>> batches = cycle([1, 2])
+        >>> [next(batches) for _ in range(3)], batches.epoch
+        ([1, 2, 1], 1)
     """
     return Cycle(loader)

@@ -41,9 +41,10 @@ class Loader:
     Iterating gives this rank's share of one epoch, and the next pass is the next epoch. Random
     draws in the dataset do not depend on workers, and leave the caller's generators as they were.
 
-    >>> loader = Loader(range(5), 2, shuffle=False, collate_fn=list)
-    >>> len(loader), list(loader)
-    (3, [[0, 1], [2, 3], [4]])
+    Examples:
+        >>> loader = Loader(range(5), 2, shuffle=False, collate_fn=list)
+        >>> len(loader), list(loader)
+        (3, [[0, 1], [2, 3], [4]])
     """
 
     def __init__(

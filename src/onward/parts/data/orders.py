@@ -88,8 +88,9 @@ class Mix:
     Each dataset goes through shuffled epochs of its own, so a small one with a large weight is
     repeated evenly. Indices count through the datasets in turn.
 
-    >>> len(Mix([range(100), range(10)], weights=[3, 1]))
-    110
+    Examples:
+        >>> len(Mix([range(100), range(10)], weights=[3, 1]))
+        110
     """
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float]) -> None:

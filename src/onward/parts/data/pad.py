@@ -35,9 +35,10 @@ def pad(
     By default `dims` is the first axis of [T] and [T, D], and the last two of [C, H, W] and
     beyond. The type, the device and the gradients are kept.
 
-    >>> padded = pad([np.array([1, 2, 3]), np.array([4])], multiple_of=2)
-    >>> padded.values.tolist(), padded.is_padding[1].tolist(), padded.sizes.tolist()
-    ([[1, 2, 3, 0], [4, 0, 0, 0]], [False, True, True, True], [[3], [1]])
+    Examples:
+        >>> padded = pad([np.array([1, 2, 3]), np.array([4])], multiple_of=2)
+        >>> padded.values.tolist(), padded.is_padding[1].tolist(), padded.sizes.tolist()
+        ([[1, 2, 3, 0], [4, 0, 0, 0]], [False, True, True, True], [[3], [1]])
     """
     items = list(tensors)
     ops = backends.tensors_of(items[0]) if items else None

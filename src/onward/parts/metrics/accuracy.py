@@ -17,10 +17,11 @@ def accuracy(
     classes last. A tie scores what breaking it at random would on average. A row with NaN is wrong,
     and an empty batch scores 0. It does not wait for the device.
 
-    >>> import numpy as np
-    >>> logits = np.array([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]])
-    >>> [float(top) for top in accuracy(logits, np.array([1, 1]), k=(1, 2))]
-    [0.5, 1.0]
+    Examples:
+        >>> import numpy as np
+        >>> logits = np.array([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]])
+        >>> [float(top) for top in accuracy(logits, np.array([1, 1]), k=(1, 2))]
+        [0.5, 1.0]
     """
     ops = backends.tensors_of(logits)
     if ops is None or backends.tensors_of(target) is not ops:

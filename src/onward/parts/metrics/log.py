@@ -28,11 +28,12 @@ class MetricLog(Recorder):
     them to formats such as `":3.4f"`. An existing file is appended to; with `step`, the count of
     steps already finished, numbering goes on from there.
 
-    >>> with MetricLog(every=2) as log:
-    ...     for loss in (0.5, 0.25):
-    ...         log(loss=loss)
-    ...         log.commit()
-    step 2  loss 0.375
+    Examples:
+        >>> with MetricLog(every=2) as log:
+        ...     for loss in (0.5, 0.25):
+        ...         log(loss=loss)
+        ...         log.commit()
+        step 2  loss 0.375
     """
 
     def __init__(

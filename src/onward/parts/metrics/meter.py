@@ -14,11 +14,12 @@ class Meter:
 
     It keeps no graph, uses bounded memory, and waits for the device only when it is read.
 
-    >>> meter = Meter()
-    >>> meter.update(1.0, n=3)
-    >>> meter.update(5.0)
-    >>> meter.mean, meter.sum, meter.count
-    (2.0, 8.0, 4)
+    Examples:
+        >>> meter = Meter()
+        >>> meter.update(1.0, n=3)
+        >>> meter.update(5.0)
+        >>> meter.mean, meter.sum, meter.count
+        (2.0, 8.0, 4)
     """
 
     def __init__(self) -> None:

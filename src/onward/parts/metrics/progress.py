@@ -16,8 +16,9 @@ _RATE_SECONDS = 10.0  # Roughly how far back the rate looks.
 
 def duration(seconds: float) -> str:
     """
-    >>> [duration(seconds) for seconds in (5, 65, 7300, 90000)]
-    ['5s', '1m05s', '2h01m', '1d01h']
+    Examples:
+        >>> [duration(seconds) for seconds in (5, 65, 7300, 90000)]
+        ['5s', '1m05s', '2h01m', '1d01h']
     """
     whole = round(seconds)
     for large, small, size, part in (
