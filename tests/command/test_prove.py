@@ -10,7 +10,7 @@ import pytest
 
 import onward
 
-from processes import Job, clean_environment, command
+from processes import Job, clean_environment, command, wait_for
 
 SCRIPT = """
 import copy, os, time, numpy as np, torch, onward
@@ -121,3 +121,13 @@ with onward.start(onward.parse_args(dict(lr=0.1)), dir="run") as run:
             lr,
             [],
         )
+
+
+def test_a_check_that_is_ended_leaves_no_scratch_folder(write, tmp_path):
+    script = write("train.py", "import time, onward\nonward.start()\ntime.sleep(600)")
+    (scratch := tmp_path / "scratch").mkdir()
+    words = [sys.executable, "-m", "onward", "check", script]
+    with subprocess.Popen(words, env=clean_environment(TMPDIR=scratch)) as checking:
+        wait_for(lambda: list(scratch.glob("*/unbroken/run/run.json")))
+        checking.terminate()
+    assert (checking.returncode, list(scratch.iterdir())) == (143, [])

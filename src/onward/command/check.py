@@ -2,14 +2,13 @@
 
 import itertools
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from onward import backends
-from onward.command.rerun import answer, rerun
+from onward.command.rerun import answer, rerun, scratch_folder
 from onward.command.views.output import shown
 from onward.command.views.show import first_difference
 from onward.ground.errors import OnwardError, listed
@@ -124,8 +123,8 @@ def _is_close(a: Path, b: Path, stop: int, end: int) -> bool:
 
 
 def check(words: Sequence[str], steps: int, ranks: int) -> bool:
-    with tempfile.TemporaryDirectory(prefix="onward-check-") as scratch:
-        a, b, c = (Path(scratch, name) for name in ("unbroken", "resumed", "moved"))
+    with scratch_folder() as scratch:
+        a, b, c = (scratch / name for name in ("unbroken", "resumed", "moved"))
         # The bits depend on the thread count, which launchers set only for several ranks.
         threads = {"OMP_NUM_THREADS": "1"} if ranks > 1 else {}
 

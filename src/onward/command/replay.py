@@ -3,11 +3,10 @@
 import math
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from onward.command.rerun import answer, rerun
+from onward.command.rerun import answer, rerun, scratch_folder
 from onward.command.views import output
 from onward.command.views.output import shown
 from onward.ground.errors import OnwardError
@@ -59,8 +58,7 @@ def replay(
     if not os.path.isdir(attempt["cwd"]):
         attempt["cwd"] = os.getcwd()
     threads = attempt["environment"].get("threads")
-    with tempfile.TemporaryDirectory(prefix="onward-replay-") as scratch:
-        folder = Path(scratch)
+    with scratch_folder() as folder:
         start = _prepare(run, folder / "run", step, number)
         if not as_json:
             print(f"Replaying from step {start} on {ranks} rank{'s' * (ranks > 1)}.", flush=True)

@@ -1,10 +1,13 @@
 """Running a user's script in a scratch folder, for `onward check` and `onward replay`."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,14 @@ _HARMLESS = {
     "tensorboard": 0,
     "time_limit": 0,
 }
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """It may hold gigabytes of checkpoints, so it also goes when SIGTERM ends the command."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with tempfile.TemporaryDirectory(prefix="onward-", ignore_cleanup_errors=True) as scratch:
+        yield Path(scratch)
 
 
 def python(ranks: int, words: Sequence[str]) -> list[str]:
