@@ -111,7 +111,9 @@ def faulty_save(number, kill):
         run.track(weights=weights, moments=moments)
         assert weights[0] == moments[0]
         for step in run.steps(steps=4):
-            run._loop.saver.wait()
+            for thread in threading.enumerate():
+                if thread.name == "onward-writer":
+                    thread.join()
             counted = 0 if step.index == 2 else counted
             weights += 1
             moments += 1
@@ -126,6 +128,7 @@ def test_a_failure_at_each_file_operation_of_a_save_loses_nothing(kill):
         shutil.rmtree("run", ignore_errors=True)
         job = launch(faulty_save, 1, "none", number=number, kill=kill).wait()
         if "the fault was dealt" not in job.output:
+            assert job.results() == expected
             break
         assert kill or job.statuses == [0] or "No space left on device" in job.output, job.output
         assert onward.open_run("run").checkpoints[-1] >= 2
