@@ -84,7 +84,8 @@ def compare(
             times[name].append(_once(contender).seconds)
 
     medians = {name: statistics.median(each) for name, each in times.items()}
-    ratios = [f"{medians[name] / medians['onward']:.3g}x {name}" for name in peers]
+    speedups = {name: float(f"{medians[name] / medians['onward']:.3g}") for name in peers}
+    ratios = [f"{speedup:,g}x {name}" for name, speedup in speedups.items()]
     if floor:
         ratios.append(f"{medians['onward'] / medians['floor']:.2f} of the floor")
     if above:
@@ -99,7 +100,7 @@ def compare(
     cells += [
         _shown(times["floor"], per) if floor else "",
         "; ".join(ratios),
-        f"{extra / 2**20:.0f} MiB",
+        f"{extra / 2**20:.0f} MiB" if extra >= 2**19 else "",
     ]
     if show:
         print(f"| {' | '.join(cells)} |", flush=True)
