@@ -85,7 +85,7 @@ def time_a_gather():
 
 
 def time_training():
-    steps, size = 8, 128
+    steps, size = 22, 128
     torch.manual_seed(0)
     data = torch.randn(steps * size, 1024)
     folder = dist.broadcast(os.path.abspath("run"))
