@@ -1,6 +1,5 @@
 """The `Training` protocol for PyTorch."""
 
-import inspect
 import os
 import platform
 from collections.abc import Iterator, Sequence
@@ -200,13 +199,13 @@ class _Reducer:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        known = inspect.signature(DistributedDataParallel).parameters
-        name = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-        options: dict[str, Any] = {name: False}
         # Without `find_unused_parameters` DDP rebuilds its buckets after a process's first step,
         # so a resumed run on three or more ranks would add in another order.
         self._ddp = DistributedDataParallel(
-            _Holder(_bare(model)), find_unused_parameters=True, init_sync=False, **options
+            _Holder(_bare(model)),
+            find_unused_parameters=True,
+            init_sync=False,
+            forward_sync_buffers=False,
         )
 
     def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
