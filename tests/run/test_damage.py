@@ -1,6 +1,5 @@
 """Kills during a save, damage, a full disk, NaN, and a second job."""
 
-import json
 import math
 import os
 import re
@@ -16,7 +15,7 @@ import pytest
 
 import onward
 from onward import OnwardError
-from onward.ground.folder import lock, manifest
+from onward.ground.folder import manifest
 from onward.parts.checkpoints.record import Record
 
 import toys
@@ -244,31 +243,46 @@ def test_of_jobs_that_start_in_the_same_instant_one_runs_and_the_others_name_it(
     launch(holding, 1, "none", at=0).succeed()
 
 
-@pytest.mark.parametrize("alive", [True, False])
-def test_a_holder_on_another_host_is_known_by_its_heartbeat(monkeypatch, write, alive):
-    def beat():
-        holder = {"host": "node07", "pid": 4121, "token": "a", "seen": time.time()}
-        write("beat", json.dumps(holder)).replace(f"run/{lock.HOLDER}")
+def on_a_host(name, stop_at=None):
+    import socket
 
-    monkeypatch.setattr(lock, "SILENCE_SECONDS", 30 if alive else 0.3)
-    Path("run").mkdir(), beat()
-    if not alive:
-        onward.start(dir="run").close()
-        return
-    threading.Timer(0.5, beat).start()
-    with pytest.raises(OnwardError, match="in use by process 4121 on node07"):
-        onward.start(dir="run")
+    from onward.ground.folder import lock
+
+    socket.gethostname = lambda: name
+    lock.Lock._lock_in_kernel = lambda self: False  # As on a disk whose locks are local.
+    lock.BEAT_SECONDS, lock.SILENCE_SECONDS = 0.05, float(os.environ.get("SILENCE", 0.3))
+    with onward.start(dir="run", checkpoint_every=1, log_every=1, stop_at=stop_at) as run:
+        for step in run.steps(steps=6):
+            run.log(host=name)
+            while (name, step.index) == ("first", 2) and not Path("go").exists():
+                if onward.open_run("run").journal()["step"] == 2:
+                    Path("waiting").touch()
+                time.sleep(0.01)
 
 
-def test_a_job_that_was_frozen_and_replaced_publishes_nothing_more(write):
-    def script():
-        with onward.start(dir="run", checkpoint_every=1) as run:
-            for _ in run.steps(steps=3):
-                write(
-                    f"run/{lock.HOLDER}",
-                    json.dumps({"host": "node07", "pid": 1, "token": "a", "seen": 0}),
-                )
+def test_a_holder_on_another_host_is_known_by_its_heartbeat():
+    first = launch(on_a_host, 1, "none", name="first")
+    wait_for(Path("waiting").exists)
+    second = launch(on_a_host, 1, "none", name="second", env={"SILENCE": 100}).wait()
+    assert f"in use by process {first.pids[0]} on first" in second.output
+    first.send(signal.SIGKILL), first.wait()
+    launch(on_a_host, 1, "none", name="second").succeed()
 
-    with pytest.raises(OnwardError, match="in use by process 1 on node07"):
-        script()
-    assert onward.open_run("run").checkpoints == []
+
+@pytest.mark.parametrize("stop_at", [4, None])
+def test_a_job_that_was_frozen_and_replaced_changes_nothing_when_it_wakes(stop_at):
+    def stored():
+        paths = [*Path("run").glob("*.json*"), *Path("run/checkpoints").rglob("*")]
+        return {path: path.is_file() and path.read_bytes() for path in paths}
+
+    first = launch(on_a_host, 1, "none", name="first")
+    wait_for(Path("waiting").exists)
+    first.send(signal.SIGSTOP)
+    second = launch(on_a_host, 1, "none", name="second", stop_at=stop_at).wait()
+    assert second.statuses == [75 if stop_at else 0], second.output
+    before = stored()
+    Path("go").touch(), first.send(signal.SIGCONT)
+    assert f"Process {second.pids[0]} on second took over" in first.wait().output
+    assert (first.statuses, stored()) == ([1], before)
+    hosts = [row["host"] for row in onward.open_run("run").metrics]
+    assert hosts == ["first"] * 2 + ["second"] * ((stop_at or 6) - 2)

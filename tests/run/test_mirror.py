@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -156,3 +157,32 @@ def test_a_mirror_slower_than_the_rotation_still_gets_whole_checkpoints(monkeypa
                 break
         taken.append("end")
     assert len(taken) < 2000
+
+
+def on_a_machine(name, mirror):
+    import socket
+
+    socket.gethostname = lambda: name
+    with onward.start(dir="run", mirror=mirror, checkpoint_every=1) as run:
+        for step in run.steps(steps=4):
+            run.log(host=name)
+            while (name, step.index) == ("first", 2) and not Path("../go").exists():
+                time.sleep(0.01)
+
+
+def test_of_two_jobs_with_their_own_disks_the_later_has_the_mirror():
+    def start(name):
+        Path(name).mkdir()
+        return launch(on_a_machine, 1, "none", cwd=Path(name).absolute(), name=name, mirror="../m")
+
+    def hosts(run):
+        return [row["host"] for row in onward.open_run(run).metrics]
+
+    first = start("first")
+    wait_for(Path("m/run/checkpoints/step-00000002/manifest.json").exists)
+    wait_for(lambda: '"step": 2' in Path("m/run/run.json").read_text())
+    start("second").succeed()
+    Path("go").touch()
+    assert "not up to date: a job that started on second at" in first.wait().output
+    assert hosts(Path("m/run").absolute().as_uri()) == ["first", "first", "second", "second"]
+    assert (hosts("first/run"), first.statuses) == (["first"] * 4, [1])

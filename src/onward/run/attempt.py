@@ -104,7 +104,7 @@ class Attempt:
         (self.folder / STOP_FILE).unlink(missing_ok=True)
         (self.folder / "media").mkdir(exist_ok=True)
         if claim.remote is not None:
-            self.mirror = Mirror(self.folder, claim.remote)
+            self.mirror = Mirror(journal, claim.remote, claim.mirrored, self.check_lock)
 
     def accept_changes(self) -> None:
         """The run takes on this attempt's config and code, once its checkpoint is known to fit."""
@@ -126,9 +126,15 @@ class Attempt:
             (config.get("onward") or {}).pop(name, None)
         provenance.record_inputs(self.folder, len(journal.attempts), to_yaml(config), secrets)
 
+    def check_lock(self) -> None:
+        """Before each write to the run: raise if another job has taken its folder."""
+        if self.lock is not None:
+            self.lock.check()
+
     def note(self, **entries: Any) -> None:
         """Update the journal, also with the modules that were imported since the start."""
         if self.journal is not None and self._accepted:
+            self.check_lock()
             known = self.journal.entries["code"]
             self.journal.update(code=known | code.own_modules(known), **entries)
 
@@ -185,7 +191,13 @@ class Attempt:
             raise OnwardError(failure)
 
     def _record_end(self, status: str, reason: str | None) -> str | None:
-        if self.journal is None or self.lock is None or self.lock.lost:
+        if self.journal is None:
+            return None
+        try:
+            self.check_lock()
+        except OnwardError:
+            if self.mirror is not None:
+                self.mirror.close()
             return None
         with contextlib.suppress(*([] if status == "finished" else [OSError])):  # A full disk.
             self.note()

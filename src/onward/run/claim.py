@@ -24,6 +24,7 @@ class Claim:
     journal: Journal | None = None  # None when a stored run is only evaluated.
     lock: "lock.Lock | None" = None
     remote: RemoteRun | None = None
+    mirrored: Journal | None = None  # As the mirror had it at the start.
     changes: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
 
@@ -49,7 +50,7 @@ def claim(settings: Settings, name: str, tree: Section, flat: dict[str, str]) ->
             .is_relative_to(folder.resolve())
         ):
             raise OnwardError(f"The mirror of {folder} would lie in that folder. Choose another.")
-    stored = _mirrored_journal(found)
+    stored = found.mirrored = _mirrored_journal(found)
     if not (folder / "run.json").exists():
         if not (stored and (folder / lock.KERNEL_LOCK).exists()):  # Else a fetch was cut short.
             choose.refuse_strangers(folder)
@@ -59,7 +60,7 @@ def claim(settings: Settings, name: str, tree: Section, flat: dict[str, str]) ->
         return _to_evaluate(found, settings)
     found.lock = lock.Lock(folder)
     try:
-        _take_over(found, settings, name, stored)
+        _take_over(found, settings, name)
         if settings.eval_only and (_has_checkpoint(folder) or not settings.weights):
             found.lock.release()
             return _to_evaluate(Claim(folder, identity, settings.weights), settings)
@@ -108,8 +109,8 @@ def _to_evaluate(found: Claim, settings: Settings) -> Claim:
     return found
 
 
-def _take_over(found: Claim, settings: Settings, name: str, mirrored: Journal | None) -> None:
-    folder = found.folder
+def _take_over(found: Claim, settings: Settings, name: str) -> None:
+    folder, mirrored = found.folder, found.mirrored
     submission, restarted = launch.submission()
     try:
         journal = Journal.read(folder)

@@ -55,7 +55,7 @@ class Commits:
         self.paused: Paused | None = None  # Once all ranks have agreed on it.
         self.progress: Progress | None = None
         self.saver = Saver(attempt, keeper, context.settings)
-        self.reporter = Reporter(context.log, self.saver.check_weights)
+        self.reporter = Reporter(context.log, self.saver.check_weights, attempt.check_lock)
         self._context, self._attempt = context, attempt
         self._pace = Pace(context.settings, started)
         self._meetings, self._exchange = Meetings(attempt.board), exchange.Exchange()

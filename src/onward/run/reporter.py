@@ -18,9 +18,11 @@ _CHECK_SECONDS = 60.0
 
 
 class Reporter:
-    def __init__(self, log: MetricLog, check_weights: Callable[[int], None]) -> None:
+    def __init__(
+        self, log: MetricLog, check_weights: Callable[[int], None], check_lock: Callable[[], None]
+    ) -> None:
         self.samples_of: Callable[[int], list[int] | None] = lambda step: None
-        self._log, self._check_weights = log, check_weights
+        self._log, self._check_weights, self._check_lock = log, check_weights, check_lock
         self._last: dict[str, Any] = {"step": -1}  # What the file has for its latest step.
         self.latest: Row = {}  # The last value of each name.
         self._checked_at: float | None = None
@@ -34,6 +36,7 @@ class Reporter:
 
     def write(self, by_rank: list[list[Entry]], *, in_loop: bool) -> tuple[list[Row], str]:
         """Write all ranks' entries, and give their rows and the line for the screen."""
+        self._check_lock()
         entries = in_order(by_rank)
         rows = written = rows_of(entries)
         if not in_loop:  # An evaluation after the loop often repeats that of its last step.

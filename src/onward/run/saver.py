@@ -136,9 +136,8 @@ class Saver:
 
     def _publish(self, manifest: dict[str, Any]) -> None:
         attempt = self._attempt
-        assert attempt.lock is not None
         assert attempt.journal is not None
-        attempt.lock.check()
+        attempt.check_lock()
         files.sync(attempt.folder / "metrics.jsonl")  # The manifest counts on its length.
         self.latest = self._store.publish(manifest)
         attempt.saved_step = manifest["step"]

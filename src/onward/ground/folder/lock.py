@@ -1,7 +1,8 @@
 """One writer for a run folder.
 
 A kernel lock refuses a second job at once, and dies with its holder. On a network disk it may be
-known to one machine only, so the holder also keeps rewriting its name in a file.
+known to one machine only, so the holder also writes its name in a file, and keeps touching that.
+The name stays there afterwards, for a job that was frozen meanwhile to find that it was replaced.
 """
 
 import contextlib
@@ -21,16 +22,21 @@ from onward.ground.errors import OnwardError
 KERNEL_LOCK = ".lock"
 HOLDER = ".holder"
 BEAT_SECONDS = 2.0
-SILENCE_SECONDS = 15.0  # A holder that has not written for this long is dead.
+SILENCE_SECONDS = 15.0  # A holder that has been silent for this long is dead.
+
+
+def _last_to_take(folder: Path) -> dict[str, Any] | None:
+    try:
+        with (folder / HOLDER).open("rb") as file:  # On NFS, opening is what refreshes the time.
+            return {**json.load(file), "seen": os.fstat(file.fileno()).st_mtime}
+    except (OSError, ValueError):
+        return None
 
 
 def holder_of(folder: Path) -> dict[str, Any] | None:
-    """The last job that took the folder and has not let go. It may be dead."""
-    try:
-        found: dict[str, Any] = json.loads((folder / HOLDER).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return found
+    """The job that took the folder and has not let go. It may be dead."""
+    last = _last_to_take(folder)
+    return last if last is not None and last["holds"] else None
 
 
 def is_held(folder: Path) -> bool:
@@ -56,7 +62,7 @@ class Lock:
         self._descriptor = os.open(folder / KERNEL_LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             self._wait_out(self._lock_in_kernel())
-            self._sign()
+            self._sign(holds=True)
         except BaseException:
             os.close(self._descriptor)
             raise
@@ -104,16 +110,20 @@ class Lock:
             "or choose another folder with --dir."
         )
 
-    def _sign(self) -> None:
+    def _sign(self, *, holds: bool) -> None:
         draft = self.folder / f"{HOLDER}.{self._own['host']}"
-        draft.write_text(json.dumps({**self._own, "seen": time.time()}))
+        draft.write_text(json.dumps({**self._own, "holds": holds}))
         draft.replace(self.folder / HOLDER)
 
     def check(self) -> None:
         """Raise if another job has taken the folder, as it may while this one is frozen."""
-        holder = holder_of(self.folder)
-        if self.lost is None and holder is not None and holder["token"] != self._own["token"]:
-            self.lost = self._in_use(holder)
+        last = _last_to_take(self.folder)
+        if self.lost is None and last is not None and last["token"] != self._own["token"]:
+            self.lost = OnwardError(
+                f"Process {last['pid']} on {last['host']} took over {self.folder} while this job "
+                "gave no sign of life, so this one writes no more checkpoints or metrics. When "
+                "that job has ended, the same command continues the run."
+            )
         if self.lost is not None:
             raise self.lost
 
@@ -121,7 +131,8 @@ class Lock:
         while not self._released.wait(BEAT_SECONDS):
             with contextlib.suppress(OSError, OnwardError):
                 self.check()
-                self._sign()
+                # Not the name again: frozen just here, this job would overwrite its successor's.
+                os.utime(self.folder / HOLDER)
 
     def release(self) -> None:
         with self._guard:
@@ -131,5 +142,5 @@ class Lock:
             self._beating.join()
             with contextlib.suppress(OSError, OnwardError):
                 self.check()
-                (self.folder / HOLDER).unlink()
+                self._sign(holds=False)
             os.close(self._descriptor)

@@ -8,10 +8,12 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from onward.ground.errors import DamageError
+from onward.ground.errors import DamageError, OnwardError
 from onward.ground.folder import journal as journals
 from onward.ground.folder import manifest as manifests
+from onward.ground.folder.journal import Journal
 from onward.ground.folder.manifest import Manifest
 from onward.ground.folder.remote import METRICS, RemoteRun, grows
 from onward.ground.storage import GrowingFile
@@ -24,10 +26,23 @@ URGENT_SECONDS = 20.0  # A job that is being ended has about 30.
 _BLOCK = 32 << 20
 
 
+class _TakenOverError(OnwardError):
+    """Unlike an outage, this does not pass."""
+
+
+def _attempts(entries: dict[str, Any]) -> list[tuple[Any, ...]]:
+    numbered = enumerate(entries["attempts"])
+    return [(entries["id"], number, each["started"], each["host"]) for number, each in numbered]
+
+
 class Mirror:
-    def __init__(self, folder: Path, remote: RemoteRun) -> None:
+    def __init__(
+        self, journal: Journal, remote: RemoteRun, found: Journal | None, check: Callable[[], None]
+    ) -> None:
+        """`found` is the mirror's journal at the start. `check` is the folder's lock's."""
         self.metrics_rewound = False  # Until then the local file holds rows that will be cut.
-        self._folder, self._remote = folder, remote
+        self._folder, self._remote, self._check_lock = journal.folder, remote, check
+        self._known = {*_attempts(journal.entries), *(_attempts(found.entries) if found else ())}
         self._growing: dict[str, GrowingFile] = {}
         self._sent: dict[str, tuple[int, int]] = {}  # Each whole file's size and time when sent.
         self._stored: dict[int, Manifest | None] | None = None
@@ -52,7 +67,10 @@ class Mirror:
             except Exception as error:  # Each store has errors of its own, and none may end a run.
                 self._error, self._failures = error, self._failures + 1
                 self._growing, self._stored = {}, None
-            if self._error and not before:
+            if isinstance(self._error, _TakenOverError):
+                logger.warning("Nothing more is copied to the mirror: %s.", self._error)
+                self._closed = True
+            elif self._error and not before:
                 logger.warning("The mirror failed, and will be caught up later: %r", self._error)
             elif before and not self._error:
                 logger.info("The mirror has caught up.")
@@ -71,6 +89,7 @@ class Mirror:
             self._asked += 1
             while (
                 self._done != self._asked
+                and not self._closed
                 and self._failures < failures + 4
                 and time.monotonic() < until
             ):
@@ -78,30 +97,44 @@ class Mirror:
                 self._rounds.wait(0.2)
                 if until == math.inf and is_urgent():
                     until = time.monotonic() + URGENT_SECONDS
-        self._closed = True
-        self._wake.set()
+        self.close()
+        if isinstance(self._error, _TakenOverError):
+            return str(self._error)
         return None if self._done == self._asked else repr(self._error or "it took too long")
 
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+
+    def _check_is_ours(self) -> None:
+        """A store has no locks, so the job that started last has the mirror, and others yield."""
+        try:
+            self._check_lock()
+        except OnwardError:
+            raise _TakenOverError("another job has taken the run's folder") from None
+        entries = self._remote.journal()
+        if entries is None and journals.NAME not in self._sent:
+            self._send_whole(journals.NAME)
+        elif entries and (others := [a for a in _attempts(entries) if a not in self._known]):
+            *_, started, host = others[-1]
+            raise _TakenOverError(f"a job that started on {host} at {started} writes there now")
+
     def _copy(self) -> None:
+        self._check_is_ours()
         # Listed before the metrics are sent, so that no manifest is ahead of them.
         local = self._local_checkpoints() if self.metrics_rewound else {}
         if self._stored is None and self.metrics_rewound:
             self._stored = {step: self._remote.manifest(step) for step in self._remote.steps()}
             self._rewind(local)
-        names = self._names()
-        if self._remote_is_new():
-            self._send_whole(journals.NAME)
-        for name in names:
+        for name in self._names():
             if not grows(name):
                 self._send_whole(name)
             elif name != METRICS or self._stored is not None:
                 self._send_growth(name)
         if self._stored is not None:
             self._send_checkpoints(local, self._stored)
+        self._check_is_ours()
         self._send_whole(journals.NAME)  # Last, so that it never says more than is there.
-
-    def _remote_is_new(self) -> bool:
-        return journals.NAME not in self._sent and self._remote.journal() is None
 
     def _local_checkpoints(self) -> dict[int, Manifest]:
         found = {}
