@@ -181,6 +181,7 @@ def hosts():
 
 TWO_HOSTS = """
 import os, torch, toys
+import torch._dynamo  # Or the optimizer would import it, slowly enough to count as a stall.
 options = dict(epochs=9, checkpoint_every=2, timeout=8, pause=float(os.environ["PAUSE"]))
 print("bits", toys.train(toys.Kit("torch"), **options)[0]["bits"])
 """

@@ -20,10 +20,9 @@ with onward.start(config, checkpoint_every=1) as run:
     for step in run.steps(steps=config.steps):
         if config.lr == 2 and step.index == 1 and not os.path.exists("mended"):
             raise KeyError("the cause")
-        while config.steps > 2 and step.index == 1 and not os.path.exists("go"):
+        while config.steps > 2 and step.index == 1 and not run._attempt.signals.received:
             time.sleep(0.01)
         run.log(gpu=os.environ.get("CUDA_VISIBLE_DEVICES", ""), betas=str(config.betas))
-        time.sleep(0.3 if config.steps > 2 else 0)
 """
 
 
@@ -67,7 +66,6 @@ def test_a_job_whose_time_is_up_saves_and_is_requeued_and_a_cancelled_one_is_not
     wait_for(lambda: Path("run/checkpoints/step-00000001").exists())
     [task] = psutil.Process(job._process.pid).children()
     task.send_signal(signal.SIGUSR2 if requeued else signal.SIGTERM)
-    Path("go").touch()
     wait_for(lambda: job._process.poll() is not None)
     statuses = [attempt["status"] for attempt in onward.open_run("run").journal()["attempts"]]
     assert statuses == (["paused", "finished"] if requeued else ["paused"])

@@ -14,7 +14,7 @@ import onward
 from onward import dist
 
 import toys
-from processes import command, launch
+from processes import command, launch, wait_for
 from toys import toy
 
 LONG = {"epochs": 500, "pause": 0.02}
@@ -119,8 +119,8 @@ def test_a_second_ctrl_c_leaves_at_once_and_outside_the_loop_so_does_the_first()
     time.sleep(0.2)
     job.send(signal.SIGINT)
     assert job.wait().statuses == [130]
-    job = launch(stuck, 2, in_loop=False).see("stuck")
-    time.sleep(0.2)
+    job = launch(stuck, 2, in_loop=False)
+    wait_for(lambda: job.output.count("stuck") == 2)
     job.send(signal.SIGTERM, 1)
     assert job.wait().statuses == [75, 75]
 
