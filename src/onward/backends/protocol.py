@@ -81,11 +81,21 @@ class Tensors(Protocol):
         """Draw from the framework's generator on the host."""
 
 
-class Reducer(Protocol):
-    """Averages one model's gradients over the ranks while `backward` runs."""
+class Devices(Protocol):
+    """The device that a rank computes on."""
 
-    def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
-        """Make the backward pass from the result exchange gradients, any `accumulated` ones too."""
+    def select_device(self, wanted: str | None, local_rank: int) -> Any:
+        """Make this rank's device the current one. `wanted` is the `device` setting."""
+
+    def is_accelerator(self, device: Any) -> bool: ...
+
+    def place(self, model: Any, device: Any) -> None: ...
+
+    def be_deterministic(self, device: Any) -> AbstractContextManager[None]:
+        """Deterministic kernels, and a thread count that does not depend on the launcher."""
+
+    def environment(self, device: Any) -> dict[str, Any]:
+        """The version, thread count and device: what the bits depend on."""
 
 
 class Training(Protocol):
@@ -101,13 +111,6 @@ class Training(Protocol):
     def load(self, thing: Any, state: dict[Any, Any]) -> None:
         """A model copies from `state`, which may be partial. Others may keep its tensors."""
 
-    def select_device(self, wanted: str | None, local_rank: int) -> Any:
-        """Make this rank's device the current one. `wanted` is the `device` setting."""
-
-    def is_accelerator(self, device: Any) -> bool: ...
-
-    def place(self, model: Any, device: Any) -> None: ...
-
     def parameters(self, model: Any) -> dict[str, Tensor]:
         """By their names in `state`. A tied parameter is there under each of its names."""
 
@@ -122,6 +125,22 @@ class Training(Protocol):
 
     def set_gradient(self, parameter: Tensor, gradient: Tensor | None) -> None: ...
 
+    def evaluating(self, models: Sequence[Any]) -> AbstractContextManager[None]:
+        """Eval mode and no gradients. Afterwards each layer is in the mode that it had."""
+
+    def set_lr(self, optimizer: Any, lr: float) -> None: ...
+
+
+class Reducer(Protocol):
+    """Averages one model's gradients over the ranks while `backward` runs."""
+
+    def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
+        """Make the backward pass from the result exchange gradients, any `accumulated` ones too."""
+
+
+class Sync(Protocol):
+    """The framework's own data parallelism."""
+
     def reached(self, loss: Tensor) -> set[int] | None:
         """The `id` of each parameter that `loss` depends on. None if that cannot be told."""
 
@@ -131,19 +150,8 @@ class Training(Protocol):
     def is_sharded(self, model: Any) -> bool:
         """Whether the ranks each hold a part of the model, which then syncs its own gradients."""
 
-    def be_deterministic(self, device: Any) -> AbstractContextManager[None]:
-        """Deterministic kernels, and a thread count that does not depend on the launcher."""
-
     def reducer(self, model: Any) -> Reducer:
         """All ranks must call."""
-
-    def evaluating(self, models: Sequence[Any]) -> AbstractContextManager[None]:
-        """Eval mode and no gradients. Afterwards each layer is in the mode that it had."""
-
-    def set_lr(self, optimizer: Any, lr: float) -> None: ...
-
-    def environment(self, device: Any) -> dict[str, Any]:
-        """The version, thread count and device: what the bits depend on."""
 
 
 class Data(Protocol):
@@ -209,7 +217,9 @@ class Group(Protocol):
 @dataclasses.dataclass(frozen=True)
 class Backend:
     tensors: Tensors
+    devices: Devices
     training: Training
+    sync: Sync
     data: Data
     group: Group
 

@@ -162,7 +162,7 @@ class Keeper:
         training, ops = context.backend.training, context.backend.tensors
         things = [tracked.thing for tracked in self.objects.values()]
         for model in members(things, "model"):
-            if training.take_over(model):  # The user's own DDP.
+            if context.backend.sync.take_over(model):  # The user's own DDP.
                 context.replicas.add(model)
         tensors = (x for tracked in self.objects.values() for x in tracked.flat()[1].values())
         stored = {ops.identity(x) for x in tensors if ops.is_tensor(x)}

@@ -105,8 +105,8 @@ class Run:
                 f"This is a {backend.name} model, and the run did not start with {backend.name}. "
                 "Import it before `start`. If the script imports both, set `framework`."
             )
-        if not backend.training.is_sharded(model):
-            backend.training.place(model, self.device)
+        if not backend.sync.is_sharded(model):
+            backend.devices.place(model, self.device)
         replicas.add(model)
         return model
 

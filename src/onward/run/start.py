@@ -70,7 +70,7 @@ def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) ->
     backend = backends.current()
     backends.choose(backend.name if backend else "none")
     device = (
-        backend.training.select_device(settings.device, world.local_rank()) if backend else "cpu"
+        backend.devices.select_device(settings.device, world.local_rank()) if backend else "cpu"
     )
     board = Board() if world.is_distributed() else None
     hosts = exchange.gather(socket.gethostname())
@@ -106,11 +106,11 @@ def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) ->
     replicas = accelerator = None
     if backend is not None:
         if exact:
-            undo.enter_context(backend.training.be_deterministic(device))
+            undo.enter_context(backend.devices.be_deterministic(device))
         replicas = ExactReplicas(backend, _dealt) if exact else Replicas(backend)
         undo.callback(replicas.close)
-        accelerator = device if backend.training.is_accelerator(device) else None
-        environment |= backend.training.environment(device)
+        accelerator = device if backend.devices.is_accelerator(device) else None
+        environment |= backend.devices.environment(device)
     seeding.run_seed = seed
     undo.callback(setattr, seeding, "run_seed", None)
     context = Context(

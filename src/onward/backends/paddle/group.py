@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from onward.backends.devices import gpu_number
+from onward.backends.gpus import gpu_number
 from onward.backends.paddle import tensors
 from onward.backends.protocol import Array, Store, Tensor
 

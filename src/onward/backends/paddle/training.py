@@ -1,15 +1,12 @@
 """The `Training` protocol for Paddle."""
 
-import os
-import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from onward.backends.devices import gpu_number
 from onward.backends.paddle import tensors
 from onward.backends.protocol import Kind, Tensor
 from onward.ground.errors import CheckpointError, OnwardError
@@ -27,7 +24,8 @@ def kind(thing: Any) -> Kind | None:
     return next((name for base, name in _KINDS if isinstance(thing, base)), None)
 
 
-def _bare(model: Any) -> Any:
+def bare(model: Any) -> Any:
+    """Without the wrappers around it."""
     return model._layers if isinstance(model, paddle.DataParallel) else model
 
 
@@ -36,7 +34,7 @@ def state(thing: Any) -> dict[Any, Any]:
         return _optimizer_state(thing)
     if kind(thing) == "scheduler":
         return {"base_lr": getattr(thing, "base_lr", None), "position": thing.state_dict()}
-    return dict(_bare(thing).state_dict())
+    return dict(bare(thing).state_dict())
 
 
 def load(thing: Any, state: dict[Any, Any]) -> None:
@@ -45,7 +43,7 @@ def load(thing: Any, state: dict[Any, Any]) -> None:
     elif kind(thing) == "scheduler":
         thing.set_state_dict(state["position"])
     else:
-        own = _bare(thing).state_dict()
+        own = bare(thing).state_dict()
         tensors.assign([own[key] for key in state], list(state.values()))
 
 
@@ -98,26 +96,8 @@ def _load_optimizer(optimizer: Any, saved: dict[Any, Any]) -> None:
         tensors.assign(targets, list(moments.values()))
 
 
-def select_device(wanted: str | None, local_rank: int) -> Any:
-    count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
-    if wanted == "cpu" or (wanted is None and not count):
-        return paddle.set_device("cpu")
-    if wanted in (None, "gpu") and (given := os.environ.get("FLAGS_selected_gpus", "")).isdecimal():
-        return paddle.set_device(f"gpu:{given}")  # Paddle's launcher has chosen.
-    return paddle.set_device(f"gpu:{gpu_number(wanted, local_rank, count)}")
-
-
-def is_accelerator(device: Any) -> bool:
-    return not isinstance(device, paddle.CPUPlace)
-
-
-def place(model: Any, device: Any) -> None:
-    if is_accelerator(device):
-        model.to(device)
-
-
 def parameters(model: Any) -> dict[str, Tensor]:
-    return dict(_bare(model).named_parameters(remove_duplicate=False))
+    return dict(bare(model).named_parameters(remove_duplicate=False))
 
 
 def buffers(model: Any) -> list[Tensor]:
@@ -155,67 +135,6 @@ def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
         parameter.grad = gradient
 
 
-def reached(loss: Tensor) -> set[int] | None:
-    return None
-
-
-def take_over(model: Any) -> bool:
-    layers = model.sublayers(include_self=True)
-    wrappers = [layer for layer in layers if isinstance(layer, paddle.DataParallel)]
-    for wrapper in wrappers:
-        wrapper.grad_need_sync = False
-    return bool(wrappers)
-
-
-def is_sharded(model: Any) -> bool:
-    return False
-
-
-@contextmanager
-def be_deterministic(device: Any) -> Iterator[None]:
-    """On the CPU, Paddle takes one thread unless it is told otherwise."""
-    wanted = {"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1}
-    before = paddle.get_flags(list(wanted)) if is_accelerator(device) else {}
-    paddle.set_flags({name: wanted[name] for name in before})
-    try:
-        yield
-    finally:
-        paddle.set_flags(before)
-
-
-class _Holder(paddle.nn.Layer):  # type: ignore[misc]
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-        # The reducer acts only once a gradient arrives, and the loss may not reach the model.
-        zero = paddle.nn.initializer.Constant(0.0)
-        self.anchor = self.create_parameter([1], dtype="float32", default_initializer=zero)
-
-    def forward(self, loss: Tensor) -> Tensor:
-        return loss + self.anchor.sum() * 0
-
-
-class _Reducer:
-    """`DataParallel` around the loss, so that the model stays as it is."""
-
-    _all: ClassVar[list[Any]] = []  # Its hooks cannot be removed, and crash once it is freed.
-
-    def __init__(self, model: Any) -> None:
-        self._parallel = paddle.DataParallel(_Holder(_bare(model)), find_unused_parameters=True)
-        self._all.append(self._parallel)
-
-    def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
-        # Paddle takes a parameter for unused unless this very pass reaches it.
-        for parameter in self._parallel.parameters() if accumulated else ():
-            if is_trainable(parameter) and gradient(parameter) is not None:
-                loss = loss + parameter.sum().astype(loss.dtype) * 0
-        return self._parallel(loss)
-
-
-def reducer(model: Any) -> _Reducer:
-    return _Reducer(model)
-
-
 @contextmanager
 def evaluating(models: Sequence[Any]) -> Iterator[None]:
     layers = [layer for model in models for layer in model.sublayers(include_self=True)]
@@ -240,10 +159,3 @@ def set_lr(optimizer: Any, lr: float) -> None:
             "`learning_rate`, or step the scheduler instead of calling `set_lr`."
         )
     optimizer.set_lr(float(lr))  # A group's own `learning_rate` multiplies this one.
-
-
-def environment(device: Any) -> dict[str, Any]:
-    hardware = (
-        paddle.device.cuda.get_device_name() if is_accelerator(device) else platform.machine()
-    )
-    return {"paddle": paddle.__version__, "device": hardware}

@@ -99,7 +99,7 @@ class ExactReplicas(Replicas):
         self._buffers_after: list[Any] = []
 
     def add(self, model: Any) -> None:
-        if self._training.is_sharded(model):
+        if self._sync.is_sharded(model):
             raise OnwardError(
                 "`exact` cannot fix the order in which FSDP adds. Leave one of them out."
             )

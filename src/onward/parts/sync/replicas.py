@@ -23,7 +23,7 @@ class Replicas:
     """All ranks call each method together, except `backward` before their last micro-batch."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._training = backend, backend.training
+        self._backend, self._training, self._sync = backend, backend.training, backend.sync
         self._ranks = world.world_size()
         self._replicas: list[_Replica] = []
         self._exchanged = self._accumulated = False
@@ -43,8 +43,8 @@ class Replicas:
         """Give every rank rank 0's weights, and sync the model from now on."""
         if any(known is model for known in self.models):
             return
-        self._training.take_over(model)
-        self._replicas.append(_Replica(model, self._training.is_sharded(model)))
+        self._sync.take_over(model)
+        self._replicas.append(_Replica(model, self._sync.is_sharded(model)))
         whole = [] if self._replicas[-1].sharded else self._parameters(model)
         self._from_main([*whole, *self._training.buffers(model)])
 
@@ -76,7 +76,7 @@ class Replicas:
             if ids := list(map(id, replica.trainable)):
                 if ids != replica.reduced:
                     replica.reducer = None  # Its hooks go before the new ones come.
-                    replica.reducer, replica.reduced = self._training.reducer(replica.model), ids
+                    replica.reducer, replica.reduced = self._sync.reducer(replica.model), ids
                 active.append(replica)
         return active
 
@@ -85,7 +85,7 @@ class Replicas:
         if self._ranks > 1:
             active = self._refresh()
             if len(active) > 1:
-                ids = self._training.reached(loss)
+                ids = self._sync.reached(loss)
                 for replica in active:
                     replica.reached |= ids is None or not ids.isdisjoint(replica.reduced)
             if last:

@@ -1,0 +1,57 @@
+"""The `Sync` protocol for Paddle."""
+
+from typing import Any, ClassVar
+
+import paddle
+
+from onward.backends.paddle.training import bare, gradient, is_trainable
+from onward.backends.protocol import Tensor
+
+
+def reached(loss: Tensor) -> set[int] | None:
+    return None
+
+
+def take_over(model: Any) -> bool:
+    layers = model.sublayers(include_self=True)
+    wrappers = [layer for layer in layers if isinstance(layer, paddle.DataParallel)]
+    for wrapper in wrappers:
+        wrapper.grad_need_sync = False
+    return bool(wrappers)
+
+
+def is_sharded(model: Any) -> bool:
+    return False
+
+
+class _Holder(paddle.nn.Layer):  # type: ignore[misc]
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        # The reducer acts only once a gradient arrives, and the loss may not reach the model.
+        zero = paddle.nn.initializer.Constant(0.0)
+        self.anchor = self.create_parameter([1], dtype="float32", default_initializer=zero)
+
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss + self.anchor.sum() * 0
+
+
+class _Reducer:
+    """`DataParallel` around the loss, so that the model stays as it is."""
+
+    _all: ClassVar[list[Any]] = []  # Its hooks cannot be removed, and crash once it is freed.
+
+    def __init__(self, model: Any) -> None:
+        self._parallel = paddle.DataParallel(_Holder(bare(model)), find_unused_parameters=True)
+        self._all.append(self._parallel)
+
+    def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
+        # Paddle takes a parameter for unused unless this very pass reaches it.
+        for parameter in self._parallel.parameters() if accumulated else ():
+            if is_trainable(parameter) and gradient(parameter) is not None:
+                loss = loss + parameter.sum().astype(loss.dtype) * 0
+        return self._parallel(loss)
+
+
+def reducer(model: Any) -> _Reducer:
+    return _Reducer(model)

@@ -1,0 +1,87 @@
+"""The `Sync` protocol for PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from onward.backends.torch.training import bare
+from onward.ground.errors import OnwardError
+
+
+def reached(loss: Tensor) -> set[int] | None:
+    found, seen = set(), set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                found.add(id(node.variable))
+            waiting.extend(following for following, _ in node.next_functions)
+    return found
+
+
+def take_over(model: nn.Module) -> bool:
+    wrappers = [layer for layer in model.modules() if isinstance(layer, DistributedDataParallel)]
+    for wrapper in wrappers:
+        if wrapper.process_group.size() != torch.distributed.get_world_size():
+            raise OnwardError(
+                "This model's DDP spans only some of the ranks. A run spans them all."
+            )
+        wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
+        wrapper.static_graph = False
+    return bool(wrappers)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    if not any(hasattr(layer, "reshard") for layer in model.modules()):
+        return False
+    if not hasattr(model, "reshard") and not hasattr(bare(model), "reshard"):
+        raise OnwardError(
+            "Only parts of this model are sharded. Call `fully_shard` on the whole too."
+        )
+    return True
+
+
+class _Holder(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        # DDP acts only once a gradient arrives, and on some rank the loss may not reach the model.
+        first = next(p for p in model.parameters() if p.requires_grad)
+        self.anchor = nn.ParameterList([nn.Parameter(first.new_zeros(())) for _ in range(2)])
+
+    def forward(self, loss: Tensor) -> Tensor:
+        anchored: Tensor = loss + self.anchor[0].real * 0
+        return anchored
+
+
+class _Reducer:
+    """DDP around the loss instead of around the model.
+
+    The model stays as it is, so it can be copied, compiled, and called through any of its methods
+    any number of times.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        # Without `find_unused_parameters` DDP rebuilds its buckets after a process's first step,
+        # so a resumed run on three or more ranks would add in another order.
+        self._ddp = DistributedDataParallel(
+            _Holder(bare(model)),
+            find_unused_parameters=True,
+            init_sync=False,
+            forward_sync_buffers=False,
+        )
+
+    def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
+        with torch.enable_grad():
+            # With no parameter outside the loss's graph, DDP advises users to turn off what a
+            # resume needs. With one that has no gradient, it waits for the GPU. So have one with.
+            self._ddp.module.anchor[1].real.backward()
+            armed: Tensor = self._ddp(loss)
+        return armed
+
+
+def reducer(model: nn.Module) -> _Reducer:
+    return _Reducer(model)
