@@ -189,7 +189,7 @@ def test_autocast_a_scaler_compile_and_the_users_ddp_resume_exactly(wrap):
     )
 
 
-def sharded(kit, shard=True, **settings):
+def sharded(kit, shard=True, every=1, **settings):
     from torch.distributed.fsdp import fully_shard
 
     def whole(tensor):
@@ -210,7 +210,8 @@ def sharded(kit, shard=True, **settings):
                 step.backward(loss := kit.loss(model, x, y))
                 run.log(loss=loss)
             run.log(norm=kit.nn.utils.clip_grad_norm_(model.parameters(), 0.5))
-            kit.update(optimizer)
+            if step.every(every):
+                kit.update(optimizer)
             with run.evaluate(
                 "test", onward.Loader((*toys.arrays(7), np.arange(7)), 6)
             ) as evaluation:
@@ -250,6 +251,13 @@ def test_fsdp_reshards_from_two_to_one_to_three_and_trains_as_a_plain_model_does
     for name, value in expected.items():
         np.testing.assert_allclose(weights[name], value, atol=1e-5)
     assert rows == [pytest.approx(row, rel=1e-4) for row in expected_rows]
+
+
+@pytest.mark.parametrize("shard", [True, False])
+def test_gradients_that_add_up_over_steps_move_between_ranks(shard):
+    weights, _, _ = moved(sharded, [(2, 4), (1, 5), (3, None)], shard=shard, every=3)
+    for name, value in moved(sharded, [(1, None)], dir="plain", every=3)[0].items():
+        np.testing.assert_allclose(weights[name], value, atol=1e-5)
 
 
 def streaming(kit, stateful, workers=0, sharded=False, declared=None, **settings):

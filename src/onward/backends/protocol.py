@@ -114,6 +114,9 @@ class Training(Protocol):
     def parameters(self, model: Any) -> dict[str, Tensor]:
         """By their names in `state`. A tied parameter is there under each of its names."""
 
+    def layers(self, model: Any) -> dict[str, Any]:
+        """By name, parents first. Each has `training`, `train()` and `eval()`."""
+
     def buffers(self, model: Any) -> list[Tensor]:
         """Those that are saved."""
 
@@ -121,9 +124,16 @@ class Training(Protocol):
 
     def is_trainable(self, x: Tensor) -> bool: ...
 
+    def set_trainable(self, parameter: Tensor, trainable: bool) -> None: ...
+
     def gradient(self, parameter: Tensor) -> Tensor | None: ...
 
     def set_gradient(self, parameter: Tensor, gradient: Tensor | None) -> None: ...
+
+    def sparse_parts(self, gradient: Tensor) -> dict[str, Any]:
+        """A sparse gradient as dense tensors and plain values."""
+
+    def set_sparse_gradient(self, parameter: Tensor, parts: dict[str, Any]) -> None: ...
 
     def evaluating(self, models: Sequence[Any]) -> AbstractContextManager[None]:
         """Eval mode and no gradients. Afterwards each layer is in the mode that it had."""

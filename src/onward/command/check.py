@@ -98,7 +98,7 @@ def _causes(a: Path, lost: dict[str, list[str]], before_stop: bool) -> Iterator[
             "or a model made before `start`."
         )
     else:
-        yield "state that nothing tracks: a cache, a closure, or gradients kept from step to step."
+        yield "state that nothing tracks: a cache, a closure, or an attribute that the loop sets."
 
 
 def _is_close(a: Path, b: Path, stop: int, end: int) -> bool:

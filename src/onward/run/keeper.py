@@ -7,6 +7,7 @@ from typing import Any
 from onward import backends
 from onward.ground.errors import CheckpointError, OnwardError, listed, nearest
 from onward.parts.checkpoints.finite import not_finite
+from onward.parts.checkpoints.modes import Modes, modes_of, switch_to
 from onward.parts.checkpoints.objects import Tracked, identity_of, members, weights_of
 from onward.parts.checkpoints.record import Record
 from onward.parts.checkpoints.store import Checkpoint
@@ -28,6 +29,7 @@ class Keeper:
         self.watched: dict[str, list[str]] = checkpoint.manifest["watched"] if checkpoint else {}
         self._context, self._weights = context, weights
         self._declared: dict[int, Any] = {}
+        self._first_modes: dict[str, Modes] = {}  # As each object's first loop found them.
         self._as_tracked: dict[str, str] | None = None if checkpoint else {}
         self._shared_disk = all(exchange.gather(checkpoint is None or checkpoint.is_here()))
 
@@ -41,6 +43,8 @@ class Keeper:
                     f"`{name}` names a file, so it must be an identifier, and differ from the "
                     "other tracked names by more than its case."
                 )
+            if name in self.objects and self.objects[name].thing is not thing:
+                self._first_modes.pop(name, None)
             self.objects[name] = Tracked(name, thing, self._declared)
         for name in objects:
             if self.checkpoint is None:
@@ -106,6 +110,16 @@ class Keeper:
         ]
         return sorted({name for names in exchange.gather(own) for name in names})
 
+    def modes(self) -> dict[str, dict[str, Modes]]:
+        """For a checkpoint. The first call for an object must come before any of its steps."""
+        found = {}
+        for name, tracked in self.objects.items():
+            now = modes_of(tracked.thing)
+            first = self._first_modes.setdefault(name, now)
+            if any((*first.values(), *now.values())):
+                found[name] = {"first": first, "now": now}
+        return found
+
     def enter(self) -> None:
         """A loop begins that is not being replayed. All ranks must call."""
         if self.checkpoint is not None:
@@ -140,6 +154,11 @@ class Keeper:
                 "would go on without it. Track it before the loop, "
                 "or start a new run with --weights."
             )
+        # Before the weights, since some layers rewrite theirs when their mode changes.
+        for name, first in self._first_modes.items():
+            plain: Modes = {switch: [] for switch in first}
+            then = checkpoint.manifest.get("modes", {}).get(name, {"first": plain, "now": plain})
+            switch_to(self.objects[name].thing, then["now"], then["first"], first)
         # The script has run its set-up again, and the checkpoint already holds the effect of that.
         for tracked in [each for each in self.objects.values() if self._shared_by(each)]:
             self._restore(tracked, checkpoint)

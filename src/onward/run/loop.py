@@ -127,6 +127,7 @@ class Loop:
         if loader is not None and loader.stream is not None and loader.stream not in self._streams:
             self._streams.append(loader.stream)
             keeper.track({f"_stream{len(self._streams)}": loader.stream.position}, replayed)
+        keeper.modes()  # Notes them as the script has set them up, also in a replay.
         stored = commits.phases[number] if number < len(commits.phases) else None
         if replayed or (commits.stopped and stored is None):
             return None

@@ -76,6 +76,7 @@ class Saver:
         manifest = {"step": step, "time": journal.now(), "ranks": world.world_size()}
         manifest |= {"objects": {name: tracked.kind for name, tracked in objects.items()}}
         manifest |= {"best": self.best, **position, "watched": dict(self._keeper.watched)}
+        manifest |= {"modes": self._keeper.modes()}
         self._count += 1
         job = (json.loads(json.dumps(manifest)), own, f"shards/{self._count}" if sharded else None)
         if wait:

@@ -100,6 +100,10 @@ def parameters(model: Any) -> dict[str, Tensor]:
     return dict(bare(model).named_parameters(remove_duplicate=False))
 
 
+def layers(model: Any) -> dict[str, Any]:
+    return dict(bare(model).named_sublayers(include_self=True))
+
+
 def buffers(model: Any) -> list[Tensor]:
     # Paddle keeps batch norm's statistics as parameters that are not trained.
     statistics = [
@@ -124,6 +128,10 @@ def is_trainable(x: Tensor) -> bool:
     return not x.stop_gradient
 
 
+def set_trainable(parameter: Tensor, trainable: bool) -> None:
+    parameter.trainable = trainable
+
+
 def gradient(parameter: Tensor) -> Tensor | None:
     return parameter._grad_ivar()
 
@@ -133,6 +141,23 @@ def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
         parameter.clear_gradient(False)
     else:
         parameter.grad = gradient
+        parameter._unset_fake_empty()  # Or, after a clearing, the next backward would overwrite it.
+
+
+def sparse_parts(gradient: Tensor) -> dict[str, Any]:
+    rows = paddle.to_tensor(gradient.rows(), "int64")
+    return {"rows": rows, "values": gradient._get_tensor_from_selected_rows()}
+
+
+def set_sparse_gradient(parameter: Tensor, parts: dict[str, Any]) -> None:
+    """Only an embedding's backward pass can make one."""
+    trainable, parameter.trainable = parameter.trainable, True
+    parameter.clear_gradient(False)
+    rows, values = (parts[name].to(parameter.place) for name in ("rows", "values"))
+    with paddle.enable_grad():
+        paddle.nn.functional.embedding(rows, parameter, sparse=True).backward(values)
+    parameter._unset_fake_empty()
+    parameter.trainable = trainable
 
 
 @contextmanager

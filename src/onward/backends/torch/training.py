@@ -75,6 +75,11 @@ def parameters(model: nn.Module) -> dict[str, Tensor]:
     return {_plain(name): p for name, p in bare(model).named_parameters(remove_duplicate=False)}
 
 
+def layers(model: nn.Module) -> dict[str, nn.Module]:
+    # A compiled part stands for the layer inside it, whose mode it shares.
+    return {_plain(f"{name}.")[:-1]: layer for name, layer in bare(model).named_modules()}
+
+
 def buffers(model: nn.Module) -> list[Tensor]:
     """Less expanded ones, which cannot be written to and so cannot have changed."""
     return [
@@ -94,6 +99,10 @@ def is_trainable(x: Tensor) -> bool:
     return x.requires_grad
 
 
+def set_trainable(parameter: Tensor, trainable: bool) -> None:
+    parameter.requires_grad_(trainable)
+
+
 def gradient(parameter: Tensor) -> Tensor | None:
     return parameter.grad
 
@@ -102,6 +111,17 @@ def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
     if gradient is not None and not parameter.is_contiguous():  # Fused optimizers need its layout.
         gradient = torch.empty_like(parameter).copy_(gradient)
     parameter.grad = gradient
+
+
+def sparse_parts(gradient: Tensor) -> dict[str, Any]:
+    parts = {"indices": gradient._indices(), "values": gradient._values()}
+    return {**parts, "is_coalesced": gradient.is_coalesced()}
+
+
+def set_sparse_gradient(parameter: Tensor, parts: dict[str, Any]) -> None:
+    # Checked, since indices out of range would write outside the parameter.
+    gradient = torch.sparse_coo_tensor(**parts, size=parameter.shape, check_invariants=True)
+    parameter.grad = gradient.to(parameter.device, copy=True)
 
 
 @contextmanager

@@ -12,13 +12,12 @@ import numpy as np
 
 from onward import backends
 from onward.ground.errors import CheckpointError, OnwardError, listed
-from onward.parts.checkpoints import hyperparameters, shards
+from onward.parts.checkpoints import gradients, hyperparameters, shards
 from onward.parts.checkpoints.record import Record, has_shards
 from onward.parts.checkpoints.tree import Inner, flatten
 
 logger = logging.getLogger("onward")
 
-_WITH_GRADIENT = "onward.with_gradient"
 _LEAVES = (type(None), int, float, str, bool)
 
 
@@ -70,21 +69,6 @@ def weights_of(holder: Any) -> list[Any]:
     return list(training.parameters(holder).values() if is_model else training.optimized(holder))
 
 
-def _with_gradient(optimizer: Any) -> list[int]:
-    """An optimizer moves a parameter whose gradient was zeroed, and skips one with none."""
-    backend: Any = backends.owner_of(optimizer)
-    gradients = enumerate(map(backend.training.gradient, backend.training.optimized(optimizer)))
-    return [n for n, each in gradients if each is not None and backend.tensors.is_dense(each)]
-
-
-def _give_zero_gradients(optimizer: Any, numbers: list[int]) -> None:
-    backend: Any = backends.owner_of(optimizer)
-    ops, wanted = backend.tensors, set(numbers)
-    for number, parameter in enumerate(backend.training.optimized(optimizer)):
-        zeros = ops.cast(parameter, ops.dtype(parameter)).zero_() if number in wanted else None
-        backend.training.set_gradient(parameter, zeros)
-
-
 class Tracked:
     """An object whose state is saved, with the hyperparameters that the script gave it."""
 
@@ -125,7 +109,7 @@ class Tracked:
             if access.kind in ("optimizer", "scheduler"):
                 state = {**state, hyperparameters.KEY: self._declared_for(thing, access)}
             if access.kind == "optimizer":
-                state[_WITH_GRADIENT] = _with_gradient(thing)
+                state |= gradients.left_in(thing)
             return Inner(state)
         if isinstance(thing, dict):
             states = copy.copy(thing)
@@ -209,7 +193,7 @@ class Tracked:
             raise CheckpointError(f"`{name}` does not fit the checkpoint: {'; '.join(problems)}.")
         try:
             if access.kind == "optimizer":
-                _give_zero_gradients(thing, state.pop(_WITH_GRADIENT))
+                gradients.put_back(thing, state)
             if access.kind in ("optimizer", "scheduler"):
                 for change in hyperparameters.carry_over(state, self._declared_for(thing, access)):
                     logger.info("`%s`: %s", name, change)
