@@ -24,7 +24,7 @@ import onward
 from onward.command.views.curves import thinned
 
 import toys
-from processes import clean_environment, command, launch, wait_for
+from processes import Job, clean_environment, command, launch, wait_for
 
 HOSTILE = "=1+1 <img src=x onerror=alert(1)></script>[red]\x1b[2J"
 
@@ -317,3 +317,42 @@ def test_pictures_of_each_layout(kit):
     np.testing.assert_equal(
         [found["_grey"], found["signed"][..., 1], found["last"][..., 2]], [scaled, scaled, ramp]
     )
+
+
+def test_ls_tells_all_different_runs_apart_and_counts_each_seed_once():
+    def script(name, lr, **settings):
+        with onward.start({"lr": lr}, dir=f"runs/{name}", framework="none", **settings) as run:
+            for _ in run.steps(onward.Loader(range(1), 1, micro_batch_size=1), steps=1):
+                run.log(lr=0.0)
+
+    script("a", 0.1), script("a", 0.1, fresh=True), script("b", 0.1, seed=1)
+    script("c", 0.1, exact=True), script("d", 0.001)
+    assert [group["runs"] for group in as_json("ls", "--seeds", "--sort", "run")] == [2, 1, 1]
+    assert [run["name"] for run in as_json("ls", "-w", "lr<0.01")] == ["d"]
+    assert command("ls", "--csv").stdout.splitlines()[0].count(",lr,") == 1
+    assert len(as_json("ls", "-w", "last lr=0")) == 5
+
+
+def test_a_constant_curve_and_a_damaged_line_spoil_no_plot(runs):
+    path = Path("runs/a/metrics.jsonl")
+    path.write_text('{"step":1,"lr":0.001}\n{"step":\n{"step":2,"lr":0.001}\n')
+    done = command("plot", "--log")
+    assert (done.returncode, f"{path} is damaged" in done.stderr) == (0, True), done.stderr
+    assert as_json("plot", "-m", "lr") == {"lr": {"a": [[1, 2], [0.001, 0.001]]}}
+
+
+def test_the_command_that_show_gives_holds_after_the_config_file_was_edited(write):
+    write("c.yaml", "lr: 1\nlayers: [1, 2, 3]")
+    script = """
+import onward
+with onward.start(onward.parse_args("c.yaml")) as run:
+    for step in run.steps(steps=2):
+        run.log(config=str(run.config.to_dict()))
+"""
+    Job([write("a.py", script), "~layers.0", "--stop-at=1"], framework="none").wait()
+    write("c.yaml", "lr: 2\nlayers: [1, 2, 3]")
+    [folder] = Path("runs").iterdir()
+    environment = clean_environment(PATH=Path(sys.executable).parent)
+    subprocess.run(["/bin/sh", "-c", as_json("show", folder)["continue"]], env=environment)
+    logged = [row["config"] for row in onward.open_run(folder).metrics]
+    assert logged == [str({"lr": 1, "layers": [2, 3]})] * 2

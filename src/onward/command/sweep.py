@@ -15,7 +15,6 @@ from onward.command.launch import on_ending_signals, wait_heeding_signals
 from onward.command.rerun import python
 from onward.command.views.output import printable
 from onward.ground.config.read import SUFFIXES
-from onward.ground.config.scalars import scalar
 from onward.ground.errors import OnwardError
 from onward.ranks.signals import PAUSED
 
@@ -32,7 +31,7 @@ def _choices(text: str) -> list[str]:
             parts.append("")
         else:
             parts[-1] += token
-    return list({repr(scalar(part)): part for part in parts}.values())  # 0.1 and 1e-1 are one run.
+    return list(dict.fromkeys(parts))
 
 
 def grid(words: Sequence[str]) -> list[tuple[str, list[str]]]:
@@ -41,6 +40,8 @@ def grid(words: Sequence[str]) -> list[tuple[str, list[str]]]:
     Examples:
         >>> [label for label, _ in grid(["a.py", "lr=1,2", "betas=[0.9,0.99]", "seed=0"])]
         ['lr=1', 'lr=2']
+        >>> [words for _, words in grid(["a.py", "version=1.1,1.10", "seed=0"])]
+        [['a.py', 'version=1.1', 'seed=0'], ['a.py', 'version=1.10', 'seed=0']]
     """
     axes, joined = [], list[str]()
     for word in words:  # `--seed 0,1` is `--seed=0,1`.
@@ -60,9 +61,6 @@ def grid(words: Sequence[str]) -> list[tuple[str, list[str]]]:
         if key in _ONE_FOLDER or (key == "--resume" and text):
             raise OnwardError(f"{key} would put all the runs in one folder. Use --name.")
         fixed = not equals or key in ("--device", "--ignore")
-        key = (
-            "--seed" if key == "seed" else key
-        )  # The flag works whether the config has one or not.
         files = word.split(",") if word.lower().endswith(SUFFIXES) and not equals else [word]
         axes.append(files if fixed else [f"{key}={choice}" for choice in _choices(text)])
     points = list(itertools.islice(itertools.product(*axes), _MOST + 1))

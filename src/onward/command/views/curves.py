@@ -1,13 +1,16 @@
 """A run's metrics as curves, thinned so that a spike is never lost."""
 
+import contextlib
 import fnmatch
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from onward.command.views.output import shown
 from onward.ground.errors import OnwardError, nearest
 from onward.ground.folder.metrics import decode_rows
 from onward.ground.folder.remote import METRICS
@@ -32,12 +35,24 @@ class Curves:
             self._read, self._attempts, self._pieces = 0, attempts, {}
         content, start = self.run.read(METRICS, self._read), 0
         while end := content.find(b"\n", start + _CHUNK) + 1 or content.rfind(b"\n", start) + 1:
-            self._add(decode_rows(content[start:end], f"{self.run.dir}/{METRICS}"))
+            self._add(self._whole_rows(content[start:end]))
             self._read, start = self._read + end - start, end
         return {
             name: (np.concatenate([x for x, _ in pieces]), np.concatenate([y for _, y in pieces]))
             for name, pieces in self._pieces.items()
         }
+
+    def _whole_rows(self, lines: bytes) -> list[dict[str, Any]]:
+        """A damaged line costs neither the rest of its run nor the other runs."""
+        rows = []
+        try:
+            rows = decode_rows(lines, f"{self.run.dir}/{METRICS}")
+        except OnwardError as error:
+            print(f"warning: {shown(str(error))}", file=sys.stderr)
+            for line in lines.splitlines(keepends=True):
+                with contextlib.suppress(OnwardError):
+                    rows += decode_rows(line, METRICS)
+        return rows
 
     def _add(self, rows: list[dict[str, Any]]) -> None:
         for name in dict.fromkeys(itertools.chain.from_iterable(rows)):

@@ -14,6 +14,7 @@ from onward.command.views.summary import Summary, differing_keys, labels, runs_i
 from onward.ground.config.read_yaml import read_yaml
 from onward.ground.config.scalars import scalar
 from onward.ground.errors import OnwardError, nearest
+from onward.ground.folder.identity import ALWAYS_IGNORED
 
 _STATUSES = ("running", "paused", "crashed", "finished", "evaluated")
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -21,7 +22,8 @@ _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": ope
 
 def _metrics(summary: Summary) -> dict[str, Any]:
     best = {f"best {summary.best['name']}": summary.best["value"]} if summary.best else {}
-    return best | summary.latest
+    named = summary.latest.items()  # A logged `lr` must not hide the config's.
+    return best | {f"last {name}" if name in summary.config else name: v for name, v in named}
 
 
 def _fields(summary: Summary) -> dict[str, Any]:
@@ -78,9 +80,12 @@ def _sorted(summaries: list[Summary], key: str) -> list[Summary]:
 def _by_seed(summaries: list[Summary]) -> list[dict[str, Any]]:
     """Runs that differ only in their seed as one, with each metric's mean and spread.
 
-    Unfinished runs count only while none of their group is finished.
+    Unfinished runs count only while none of their group is finished, and those that `--fresh` set
+    aside do not count.
     """
-    keys = [key for key in differing_keys(summaries) if key != "seed"]
+    summaries = [each for each in summaries if not re.search(r"\.old-\d+$", each.name)] or summaries
+    keys = differing_keys(summaries)
+    keys = [key for key in keys if key != "seed" and key.split(".")[-1] not in ALWAYS_IGNORED]
     groups: dict[str, list[Summary]] = {}
     for summary in summaries:
         groups.setdefault(repr([summary.config.get(key) for key in keys]), []).append(summary)

@@ -37,7 +37,7 @@ def _chart(
     broken = [steps[~np.isfinite(values)] for steps, values in curves.values()]
     first = min((int(steps[0]) for steps in broken if len(steps)), default=None)
     figure.title(output.shown(name) + ("" if first is None else f" (not finite at step {first})"))
-    last, legend = 1, []
+    last, legend, heights = 1, [], set[float]()
     for number, (label, (steps, values)) in enumerate(curves.items()):
         x, y = thinned((steps, np.where(values > 0, values, np.nan) if log else values), size[0])
         if len(x):
@@ -50,10 +50,11 @@ def _chart(
             )
             legend.append(key.string(plain))
             figure.draw(line)
+            heights.update((y.min(), y.max()))
             last = max(last, int(x[-1]))
     ticks = sorted({round(at) for at in np.linspace(0, last, max(2, size[0] // 16))})
     figure.ruler("x").ticks(ticks, [str(tick) for tick in ticks])
-    if log:
+    if log and len(heights) > 1:  # Around a single value, plotext takes the axis down to 0.
         figure.ruler("y").scale("log")
     # The legend goes below, since the library's own would cover the curves.
     return "\n".join([figure.build().string(plain).rstrip(), *(legend if len(curves) > 1 else ())])

@@ -17,13 +17,10 @@ from onward.run.stored import StoredRun
 def _way_on(run: StoredRun) -> str:
     """By the folder's name, which holds even if the config files have changed since."""
     attempt = run.opened_with["attempts"][-1]
-    command = continuation(attempt["command"])
-    edited_later = any(each["changes"] for each in run.opened_with["attempts"])
-    if not any(word.startswith("--resume") for word in command) and (
-        edited_later or isinstance(run.dir, str)
-    ):
-        command += ["--resume", run.dir if isinstance(run.dir, str) else os.path.abspath(run.dir)]
-    return f"cd {shlex.quote(attempt['cwd'])} && {shlex.join(command)}"
+    place = run.dir if isinstance(run.dir, str) else os.path.abspath(run.dir)
+    # A variable and not the flag, which only a script that calls `parse_args` would take.
+    command = f"ONWARD_RESUME={shlex.quote(place)} {shlex.join(continuation(attempt['command']))}"
+    return f"cd {shlex.quote(attempt['cwd'])} && {command}"
 
 
 def show(place: str, as_json: bool) -> None:
@@ -94,7 +91,6 @@ def diff(places: tuple[str, str], as_json: bool) -> None:
     summaries, journals = [summarize(run) for run in runs], [run.opened_with for run in runs]
     last = [journal["attempts"][-1] for journal in journals]
     versions = [{**each["environment"], "git commit": each["git_commit"]} for each in last]
-    settings = [{name: j["identity"][name] for name in ("exact", "weights")} for j in journals]
     scripts = [
         run.read(f"code/{os.path.basename(journal['identity']['script']) or 'none'}")
         .decode(errors="replace")
@@ -106,7 +102,6 @@ def diff(places: tuple[str, str], as_json: bool) -> None:
         "config": {
             key: [s.config.get(key) for s in summaries] for key in differing_keys(summaries)
         },
-        "settings": _differences(*settings),
         "versions": _differences(*versions),
         "code": sorted(_differences(*(journal["code"] for journal in journals))),
         "script": list(difflib.unified_diff(scripts[0], scripts[1], *places, lineterm="", n=2)),
@@ -115,7 +110,7 @@ def diff(places: tuple[str, str], as_json: bool) -> None:
     if as_json:
         output.print_json(found)
         return
-    differing = found["config"] | found["settings"] | found["versions"]
+    differing = found["config"] | found["versions"]
     if differing:
         output.print_table(["differs", *places], [[key, *pair] for key, pair in differing.items()])
     else:

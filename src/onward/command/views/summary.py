@@ -27,7 +27,7 @@ class Summary:
     step: int
     steps: int | None
     updated: str
-    config: dict[str, Any]  # Flat, with the run's seed as `seed`.
+    config: dict[str, Any]  # Flat, with all else that is part of the run's identity.
     latest: dict[str, Any]
     best: dict[str, Any] | None
 
@@ -45,6 +45,10 @@ def summarize(run: StoredRun) -> Summary:
             latest.update(row)
     identity, attempt = journal["identity"], journal["attempts"][-1]
     config = {key: json.loads(text) for key, text in identity["config"].items()}
+    if identity["exact"]:
+        config["onward.exact"] = True
+    if identity["weights"]:
+        config["onward.weights"] = f"{journal['weights']} ({identity['weights'][:8]})"
     best = journal["best"]
     return Summary(
         name=run.name,
