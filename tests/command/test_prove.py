@@ -131,3 +131,15 @@ def test_a_check_that_is_ended_leaves_no_scratch_folder(write, tmp_path):
         wait_for(lambda: list(scratch.glob("*/unbroken/run/run.json")))
         checking.terminate()
     assert (checking.returncode, list(scratch.iterdir())) == (143, [])
+
+
+def test_replay_says_when_the_script_now_loads_another_config(write):
+    script = """
+import onward
+with onward.start(onward.load_config("c.yaml"), dir="run") as run:
+    for step in run.steps(steps=2):
+        run.log(lr=run.config.lr)
+"""
+    write("c.yaml", "lr: 0.1"), Job([write("train.py", script)], framework="none").succeed()
+    write("c.yaml", "lr: 0.5")
+    assert "Not as it ran: lr: 0.1 -> 0.5" in command("replay", "run", "--step", 1).stdout

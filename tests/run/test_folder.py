@@ -89,7 +89,7 @@ def test_an_override_on_a_resume_reaches_what_was_derived_from_it(write, monkeyp
     write("a.yaml", "root: /a\nall: [{train: '${root}/t'}]\nown: ${root}\nplace: ${oc.env:PLACE}")
     go(onward.merge(onward.parse_args("a.yaml", []), {"own": "mine"}), dir="run")
     monkeypatch.setenv("PLACE", "second")
-    expected = {"root": "/b", "all": [{"train": "/b/t"}], "own": "mine", "place": "first"}
+    expected = {"root": "/b", "all": [{"train": "/b/t"}], "own": "/b", "place": "first"}
     assert onward.parse_args("a.yaml", ["--resume", "run", "root=/b"]) == expected
 
 

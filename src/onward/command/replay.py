@@ -9,6 +9,8 @@ from typing import Any
 from onward.command.rerun import answer, rerun, scratch_folder
 from onward.command.views import output
 from onward.command.views.output import shown
+from onward.ground.config import stored
+from onward.ground.config.write import flat
 from onward.ground.errors import OnwardError
 from onward.ground.folder import manifest
 from onward.ground.folder.journal import Journal, continuation
@@ -25,26 +27,22 @@ def _prepare(run: StoredRun, folder: Path, step: int, attempt: int) -> int:
     if start:
         with checkpoint_at(run.dir, start) as checkpoint:
             shutil.copytree(checkpoint.path, folder / "checkpoints" / manifest.folder_name(start))
-    later = (
-        f"code/config.until-attempt-{n}.yaml"
-        for n in range(attempt, len(run.opened_with["attempts"]))
-    )
-    (folder / "config.yaml").write_bytes(
-        next(filter(None, map(run.read, later)), run.read("config.yaml"))
-    )
-    Journal(folder, run.journal()).update(step=start, references=[])
+    attempts = run.opened_with["attempts"]
+    parsed = bool(attempts[attempt - 1].get("parsed"))
+    for name in [stored.CONFIG, stored.PARSED][: 1 + parsed]:
+        stem = Path(name).stem
+        later = (f"code/{stem}.until-attempt-{n}.yaml" for n in range(attempt, len(attempts)))
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(next(filter(None, map(run.read, later)), run.read(name)))
+    Journal(folder, run.journal()).update(step=start, references=[], parsed=parsed)
     return start
 
 
 def _script_words(command: list[str]) -> list[str]:
-    """The stored config has the effect of each removal already, and hidden secrets are no use."""
+    """Without the hidden secrets, which the script has to find elsewhere."""
     words = continuation(command[4:] if command[0] == "onward" else command[1:])
     hidden = {at - (word == "???") for at, word in enumerate(words) if "???" in word}
-    return [
-        w
-        for at, w in enumerate(words)
-        if at not in hidden and "???" not in w and not (w[:1] == "~" and w[:2] != "~/")
-    ]
+    return [word for at, word in enumerate(words) if at not in hidden and "???" not in word]
 
 
 def replay(
@@ -60,6 +58,7 @@ def replay(
     threads = attempt["environment"].get("threads")
     with scratch_folder() as folder:
         start = _prepare(run, folder / "run", step, number)
+        then = flat(stored.stored_config(folder / "run"))
         if not as_json:
             print(f"Replaying from step {start} on {ranks} rank{'s' * (ranks > 1)}.", flush=True)
 
@@ -84,7 +83,13 @@ def replay(
         if (found := again(step, debug=debug)) is None:
             raise OnwardError(f"The run ended before step {step}.")
         changes = StoredRun(folder / "run").journal()["attempts"][-1]["changes"]
-        changes = [line for line in changes if " -> " not in line]  # The config is that attempt's.
+        changes = [line for line in changes if " -> " not in line]  # Against the last attempt.
+        now = flat(stored.stored_config(folder / "run"))
+        changes += [
+            f"{key}: {then.get(key, '(not set)')} -> {now.get(key, '(not set)')}"
+            for key in {**then, **now}
+            if then.get(key) != now.get(key) and not key.startswith("onward")
+        ]
         changes += [
             f"{line}, at step {each['from_step']}"
             for each in attempts[:number]

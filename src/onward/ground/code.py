@@ -11,6 +11,7 @@ import xxhash
 _ONWARD = str(Path(__file__).parents[1]) + os.sep
 _STANDARD = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_REFLECTION = ("asdict", "astuple", "getattr", "vars", "__dict__")
 _not_own: set[str] = set()  # Thousands of modules, which need only one look.
 
 
@@ -62,3 +63,17 @@ def own_modules(known: dict[str, str]) -> dict[str, str]:
         if name not in known and (digest := checksum(name)):
             found[name] = digest
     return dict(sorted(found.items()))
+
+
+def attributes_named() -> set[str] | None:
+    """The attributes that the user's modules spell out. None if they may reach others too."""
+    import ast
+
+    named = set()
+    for name in own_modules({}):
+        for node in ast.walk(ast.parse((project_root() / name).read_bytes())):
+            if isinstance(node, ast.Attribute):
+                named.add(node.attr)
+            elif isinstance(node, ast.Name) and node.id in _REFLECTION:
+                return None
+    return named if script() and named.isdisjoint(_REFLECTION) else None

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from onward.ground import code, launch
+from onward.ground.config import stored
+from onward.ground.config.invocation import Invocation
 from onward.ground.config.secrets import Secrets
-from onward.ground.config.write import to_yaml
 from onward.ground.errors import OnwardError, if_uncaught, listed
 from onward.ground.folder import provenance
 from onward.ground.folder.journal import STOP_FILE, continuation
@@ -30,8 +31,6 @@ from onward.run.claim import Claim
 
 logger = logging.getLogger("onward")
 
-_FOR_ONE_LAUNCH = ("resume", "fresh", "eval_only", "stop_at")
-
 
 class Attempt:
     def __init__(
@@ -39,6 +38,7 @@ class Attempt:
         folder: Path,
         claim: Claim | None,
         settings: Settings,
+        invocation: Invocation,
         secrets: Secrets,
         board: Board | None,
         hosts: list[str],
@@ -53,6 +53,7 @@ class Attempt:
         self._was_finished = bool(self.journal and self.journal.entries["status"] == "finished")
         self.finish_writing: Callable[[float], None] = lambda seconds: None
         self._claim, self._settings, self._secrets, self._hosts = claim, settings, secrets, hosts
+        self._invocation = invocation
         self.signals = Signals(overheard=board is not None)
         self.watch = Watch(board, hosts, settings.timeout, self.signals.arrived, self._leave_now)
 
@@ -115,16 +116,17 @@ class Attempt:
         known = {
             name: digest for name in journal.entries["code"] if (digest := code.checksum(name))
         }
+        configs = stored.to_store(secrets, self._invocation.tree)
+        provenance.record_inputs(self.folder, len(journal.attempts), configs, secrets)
+        journal.attempts[-1]["parsed"] = stored.PARSED in configs
         journal.update(
             identity=dataclasses.asdict(claim.identity),
             weights=secrets.scrub(str(claim.weights)) if claim.weights else None,
             code=known | code.own_modules(known),
-            references=secrets.references(),
+            references=secrets.references(self._invocation.references),
+            removals=sorted({*journal.entries.get("removals", ()), *self._invocation.removals}),
+            parsed=stored.PARSED in configs,
         )
-        config = secrets.storable()
-        for name in _FOR_ONE_LAUNCH:
-            (config.get("onward") or {}).pop(name, None)
-        provenance.record_inputs(self.folder, len(journal.attempts), to_yaml(config), secrets)
 
     def check_lock(self) -> None:
         """Before each write to the run: raise if another job has taken its folder."""

@@ -99,7 +99,7 @@ def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) ->
     )
     undo.callback(logs.undo)
     checkpoint = exchange.decided_by_main(lambda: _checkpoint(own[0], settings))
-    attempt = Attempt(folder, own[0] if own else None, settings, secrets, board, hosts)
+    attempt = Attempt(folder, own[0] if own else None, settings, invocation, secrets, board, hosts)
     undo.callback(attempt.release)
 
     environment: dict[str, Any] = {"onward": __version__, "numpy": np.__version__}

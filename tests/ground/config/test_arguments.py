@@ -2,6 +2,11 @@
 
 import dataclasses
 import enum
+import functools
+import re
+import subprocess
+import sys
+import uuid
 from pathlib import Path
 from typing import Literal
 
@@ -215,3 +220,72 @@ def test_a_key_that_a_file_adds_and_nothing_reads_is_reported(write, capsys):
     with onward.start(parse_args(DEFAULT, ["a.yaml"])) as run:
         assert (run.config.optim.lr, run.config.extra) == (0.1, 2)
     assert "set `optim.lrr`, which the script never read" in capsys.readouterr().err
+
+
+@dataclasses.dataclass
+class Derived:
+    lr: float = 0.1
+    batch: int = 512
+    tag: str | None = None
+    half: float = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        self.lr *= self.batch / 256
+        self.half, self.tag = self.lr / 2, self.tag or uuid.uuid4().hex
+
+
+def scaled(argv):
+    config = parse_args({"lr": 0.1, "batch": 512}, argv)
+    return onward.merge(config, {"lr": config.lr * config.batch / 256})
+
+
+@pytest.mark.parametrize("parse", [functools.partial(parse_args, Derived), scaled])
+def test_what_a_script_derives_is_not_derived_twice_on_a_resume(parse):
+    first = parse(["--dir=run", "lr=1", "onward.keep=7"])
+    onward.start(first).close()
+    for _ in range(2):
+        onward.start(again := parse(["--resume", "run"])).close()
+        assert again == first
+    assert [each["changes"] for each in onward.open_run("run").journal()["attempts"]] == [[]] * 3
+    assert (onward.open_run("run").config.lr, parse(["--resume", "run", "batch=256"]).lr) == (2, 1)
+    assert "keep: 7" in Path("run/code/parsed.yaml").read_text()
+
+
+def test_a_resume_follows_references_in_lists_and_repeats_no_removal(write):
+    write("a.yaml", "root: /old\ntrain: ['${root}/a', '${root}/b', '${root}/c']")
+    onward.start(parse_args("a.yaml", ["--dir=run"])).close()
+    for _ in range(2):
+        onward.start(
+            config := parse_args("a.yaml", ["--resume=run", "root=/new", "~train.0"])
+        ).close()
+        assert config.train == ["/new/b", "/new/c"]
+
+
+def test_a_resume_refuses_a_file_that_it_would_ignore(write):
+    onward.start(parse_args({"lr": 0.1}, ["--dir=run"])).close()
+    write("same.yaml", "lr: 0.1"), write("big.yaml", "lr: 0.5")
+    assert parse_args({"lr": 0.1}, ["same.yaml", "--resume=run"]).lr == 0.1
+    with pytest.raises(ConfigError, match="big.yaml differs from it in `lr`"):
+        parse_args({"lr": 0.1}, ["big.yaml", "--resume=run"])
+
+
+def test_the_seed_can_be_given_like_a_key_that_the_config_lacks():
+    with onward.start(parse_args({"lr": 0.1}, ["seed=4"])) as run:
+        assert (run.seed, run.config) == (4, {"lr": 0.1})
+
+
+@pytest.mark.parametrize("use", ["config.inner.used, config.table", "dataclasses.asdict(config)"])
+def test_an_override_of_a_dataclass_that_is_never_read_is_reported(write, use):
+    script = f"""
+import dataclasses, onward
+Inner = dataclasses.make_dataclass("Inner", [("used", int, 1), ("unused", int, 1)])
+config = onward.parse_args(dataclasses.make_dataclass("C", [("inner", Inner), ("table", dict)]))
+with onward.start(config):
+    print({use})
+"""
+    words = [write("a.py", script), "inner.used=2", "inner.unused=2", "table={}", "+table.a=1"]
+    output = subprocess.run([sys.executable, *words], capture_output=True, text=True).stderr
+    assert "Finished" in output
+    assert re.findall("set (.*), which the script never read", output) == (
+        [] if "asdict" in use else ["`inner.unused`"]
+    )

@@ -1,6 +1,8 @@
 """No secret reaches the run folder or its identity."""
 
 import logging
+import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -17,6 +19,7 @@ wandb: {api_key: '${oc.env:MY_VALUE}', header: 'Bearer ${wandb.api_key}'}
 innocent: ${oc.env:HF_TOKEN}
 db: {password: SECRET-file, url: 'postgres://me:SECRET-url@host/db'}
 fallback: {secret: '${oc.env:UNSET,SECRET-default}'}
+unused: {secret: '${oc.env:MY_VALUE,SECRET-unused}'}
 hf_token: ???
 """
 
@@ -56,6 +59,7 @@ def test_secrets_from_files_the_environment_and_the_command_line_stay_out(write)
         "innocent": "${oc.env:HF_TOKEN}",
         "db": {"password": "???", "url": "???"},
         "fallback": {"secret": "???"},
+        "unused": {"secret": "???"},
         "hf_token": "???",
     }
 
@@ -109,6 +113,7 @@ def test_ordinary_names(key, value):
         {"dsn": "host=a password=SECRET-b"},
         {"a": "redis://:SECRET/c@host"},
         {"pwd": "SECRET"},
+        {"wandb": {"key": "SECRET"}},
     ],
 )
 def test_other_spellings_stay_out_and_are_named(config, capsys):
@@ -116,3 +121,18 @@ def test_other_spellings_stay_out_and_are_named(config, capsys):
         pass
     assert not any(b"SECRET" in path.read_bytes() for path in Path("run").glob("*.*"))
     assert "Taken for secrets" in capsys.readouterr().err
+
+
+def with_literals():
+    password: str = "SECRET-annotated"
+    os.environ["HF_TOKEN"] = "SECRET-item"
+    del os.environ["HF_TOKEN"]
+    config = onward.parse_args({"api_key": "SECRET-default", "pad_token": "<pad>"})
+    onward.start(config, dir="run").close()
+    return "{password}{secret}".format(password=password, secret="SECRET-keyword")
+
+
+def test_secrets_in_the_script_stay_out_even_if_the_run_never_saw_them():
+    launch(with_literals, 1, "none", argv=["api_key=another-one"]).succeed()
+    stored = Path("run/code/with_literals.py").read_text()
+    assert stored == re.sub(r"SECRET-\w+", "???", Path("with_literals.py").read_text())

@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import json
 import logging
 import os
 import sys
@@ -16,10 +17,19 @@ from onward.ground.config.overrides import override
 from onward.ground.config.read import SUFFIXES
 from onward.ground.config.references import resolve
 from onward.ground.config.secrets import Secrets
-from onward.ground.config.stored import config_to_resume
-from onward.ground.config.tree import KeyPath, Section, child, dotted, leaves
+from onward.ground.config.stored import config_to_resume, stored_journal
+from onward.ground.config.tree import (
+    MISSING,
+    UNKNOWN,
+    KeyPath,
+    Section,
+    Verbatim,
+    child,
+    dotted,
+    leaves,
+)
 from onward.ground.config.write import flat
-from onward.ground.errors import ConfigError, if_uncaught, nearest
+from onward.ground.errors import ConfigError, if_uncaught, listed, nearest
 from onward.ground.settings import SETTINGS, read_settings
 
 T = TypeVar("T")
@@ -122,7 +132,7 @@ def _is_value(word: str, aliases: Mapping[str, str], takes: str) -> bool:
 
 def _parse(default: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> tuple[Any, Invocation]:
     words = _sort(argv, aliases)
-    kind = None
+    kind, named = None, list(words.files)
     if dataclasses.is_dataclass(default):
         from onward.ground.config import typed
 
@@ -133,7 +143,10 @@ def _parse(default: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> tup
     elif default is not None and not isinstance(default, Mapping):
         raise ConfigError(f"`default` is a file, a mapping or a dataclass, not {default!r}.")
 
+    removals = [key for key, _ in words.edits if key.startswith("~")]
     tree = _layered(default, words)
+    if not isinstance(folder := _resume_setting(words), bool):
+        tree = _resumed(folder, tree, words, named)
     if words.help:
         print(_help(tree, aliases))
         raise SystemExit(0)
@@ -149,14 +162,24 @@ def _parse(default: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> tup
     read_settings(settings, "the config's `onward` section")
     read_settings(words.flags, "the command line")
     invocation = Invocation(words.flags, words.files[-1].stem if words.files else None)
+    invocation.removals = removals
+    invocation.references = [
+        (path, str(value))
+        for path, value, _ in leaves(tree)
+        if isinstance(value, str) and "${" in value and type(value) is not Verbatim
+    ]
     if kind is None:
         invocation.tree = resolve(tree)
         invocation.config, invocation.overridden = Config(invocation.tree), overridden
         return invocation.config, invocation
     tree.pop("onward", None)
-    invocation.section = settings
     invocation.tree = resolve(typed.settle(tree, kind))
-    return typed.instantiate(kind, invocation.tree), invocation
+    invocation.overridden = [typed.as_fields(kind, path) for path in overridden]
+    instance = typed.instantiate(kind, invocation.tree)
+    if settings is not None:
+        invocation.section = settings
+        invocation.tree.put("onward", settings, UNKNOWN)
+    return instance, invocation
 
 
 def _added(tree: Any, default: Any, path: KeyPath) -> list[KeyPath]:
@@ -189,11 +212,33 @@ def _layered(default: Mapping[Any, Any] | None, words: _Words) -> Section:
                 f"{flag} is ambiguous, because the config has a key `{name}` too. Write "
                 f"{name}=VALUE for that key, or onward.{name}=VALUE for the run's setting."
             )
+    return tree
+
+
+def _resume_setting(words: _Words) -> Any:
     given = {key.removeprefix("onward."): value for key, value in words.edits if "onward." in key}
     variables = {"resume": os.environ["ONWARD_RESUME"]} if os.environ.get("ONWARD_RESUME") else {}
     asked = {"resume": {**given, **words.flags, **variables}.get("resume") or False}
-    folder = read_settings(asked, "the command line")["resume"]
-    return tree if isinstance(folder, bool) else config_to_resume(folder, tree)
+    return read_settings(asked, "the command line")["resume"]
+
+
+def _resumed(folder: Path | str, written: Section, words: _Words, named: list[Path]) -> Section:
+    """The stored config takes the place of what the files give."""
+    journal = stored_journal(folder)
+    tree = config_to_resume(folder, journal, written)
+    # The same command may come again, and a second `~layers.0` would remove a second layer.
+    words.edits = [edit for edit in words.edits if edit[0] not in journal.get("removals", ())]
+    used = {Path(word).name for attempt in journal["attempts"] for word in attempt["command"]}
+    if new := [path for path in named if path.name not in used]:
+        theirs, ours = (flat(resolve(each, strict=False)) for each in (written, tree))
+        known = (key for key in theirs if theirs[key] != json.dumps(MISSING))
+        if ignored := [key for key in known if theirs[key] != ours.get(key)]:
+            raise ConfigError(
+                f"--resume {folder} takes the config stored there, and {new[0]} differs from it in "
+                f"{listed(ignored)}. Leave the file out, or to continue with it, write --dir "
+                f"{folder} --resume."
+            )
+    return tree
 
 
 def _overrides(tree: Section, words: _Words) -> list[str]:
@@ -202,6 +247,9 @@ def _overrides(tree: Section, words: _Words) -> list[str]:
     for key, value in words.edits:
         if key.startswith("~"):
             arguments.append(key)
+            continue
+        if key == "seed" and key not in tree and value and key not in words.flags:
+            words.flags[key] = value  # The run has one, even if its config does not.
             continue
         if key.startswith("-"):
             flag, key = key, key.lstrip("-")

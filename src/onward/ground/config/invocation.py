@@ -1,8 +1,10 @@
 """What `parse_args` learned besides the config's values, kept for `start`."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
+from onward.ground import code
 from onward.ground.config.frozen import Config, was_read
 from onward.ground.config.tree import KeyPath, Section, dotted
 from onward.ground.errors import listed
@@ -16,13 +18,19 @@ class Invocation:
     overridden: list[KeyPath] = dataclasses.field(default_factory=list)
     # A dataclass instance has no place for the `onward` section or for origins.
     section: Any = None
-    tree: Section | None = None
+    tree: Section | None = None  # As it was parsed, with that section.
+    references: list[tuple[KeyPath, str]] = dataclasses.field(default_factory=list)
+    removals: list[str] = dataclasses.field(default_factory=list)
     in_run: bool = False
 
     def unread(self) -> str | None:
         """A warning about the overrides that the script has not read, if there are any."""
         config = self.config
-        paths = [p for p in self.overridden if config is not None and not was_read(config, p)]
+        if config is not None:
+            paths = [path for path in self.overridden if not was_read(config, path)]
+        else:  # Reads of a dataclass leave no trace, but the code has to name what it reads.
+            named = code.attributes_named() if self.overridden else None
+            paths = [path for path in self.overridden if named and not named.issuperset(path)]
         names = sorted({dotted(path) for path in paths if not (self.in_run and path == ("seed",))})
         if not names:
             return None
@@ -40,6 +48,13 @@ def remember(config: Any, invocation: Invocation, *, from_command_line: bool) ->
         _of_instances[id(config)] = config, invocation  # Held, so that the id is not reused.
     if from_command_line:
         _of_process[:] = [invocation]
+
+
+def pass_on(sources: Iterable[Any], copy: Any) -> None:
+    """A config that is made of a parsed one was asked for in the same way."""
+    for source in sources:
+        if isinstance(source, Config) and "_invocation" in vars(source):
+            vars(copy).setdefault("_invocation", vars(source)["_invocation"])
 
 
 def invocation_of(config: Any) -> Invocation:

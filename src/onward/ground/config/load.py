@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.ground.config.frozen import Config, path_of, thawed, tree_of
+from onward.ground.config.invocation import pass_on
 from onward.ground.config.layers import Layers
 from onward.ground.config.overrides import override
 from onward.ground.config.references import resolve
@@ -33,7 +34,9 @@ def merge(*mappings: Mapping[Any, Any]) -> Any:
         >>> merge({"a": {"b": 1, "c": [1]}}, {"a": {"c": [2]}})
         {'a': {'b': 1, 'c': [2]}}
     """
-    return _like(mappings, _merged(*(_section(mapping, "merge") for mapping in mappings)))
+    merged = _like(mappings, _merged(*(_section(mapping, "merge") for mapping in mappings)))
+    pass_on(mappings, merged)
+    return merged
 
 
 def fill(section: Mapping[Any, Any], key: str = "base") -> Any:

@@ -22,6 +22,10 @@ _IN_URL = re.compile(
     re.IGNORECASE,
 )
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,80})["']?[ \t]*[:=][ \t]*["']?([^\s"',{}\[\]]+)""")
+_LITERAL = re.compile(  # In Python: `password = "a"`, `password: str = "a"` or `"password": "a"`.
+    r"""(?<![\w-])([\w-]{1,80})["']?\]?(?:: ?str[\w |]*)?[ \t]*[:=][ \t]*["']([^\s"'{}]+)(?=["'])"""
+)
+_DEFAULT = re.compile(r"""\$\{oc\.env:\w+, *["']?([^"'${}]+)["']?\}""")
 _SHORTEST = 6  # A shorter secret is hidden under its own key, but not searched for elsewhere.
 
 
@@ -46,9 +50,10 @@ class Secrets:
         self._tree = tree
         found = {value for name, value in os.environ.items() if is_secret(name, value)}
         self._own: set[str] = set()
-        for path, value, _ in leaves(tree):
+        for path, value, origin in leaves(tree):
             if _under_secret_key(path, value):
                 self._own.add(str(value))
+                self._own.update(set(_DEFAULT.findall(origin.text or "")) - {"null"})
             elif isinstance(value, str):
                 self._own.update(match[match.lastindex or 0] for match in _IN_URL.finditer(value))
                 pairs = _ASSIGNMENT.findall(value) if "=" in value else ()
@@ -62,14 +67,17 @@ class Secrets:
             text = text.replace(secret, MISSING)
         return _IN_URL.sub(_hide_last_group, text) if "://" in text else text
 
-    def scrub_assignments(self, text: str) -> str:
-        """Also hide what follows `password:` and the like, for secrets that were overridden."""
+    def scrub_assignments(self, text: str, *, source: bool = False) -> str:
+        """Also hide what follows `password:` and the like, for secrets that were overridden.
+
+        In `source` code, only a text in quotes is a value.
+        """
 
         def hide(match: re.Match[str]) -> str:
             secret = is_secret(match[1], match[2]) and match[2] != "$"
             return _hide_last_group(match) if secret else match[0]
 
-        return _ASSIGNMENT.sub(hide, self.scrub(text))
+        return (_LITERAL if source else _ASSIGNMENT).sub(hide, self.scrub(text))
 
     def scrub_command(self, words: list[str]) -> list[str]:
         """A command line, in which a secret may follow `key=` or `--key`."""
@@ -112,17 +120,14 @@ class Secrets:
             if self._hidden(path, value, origin) != value
         ]
 
-    def references(self, node: Any = None, path: KeyPath = ()) -> list[tuple[KeyPath, str]]:
-        """Each value that was derived from others in the config, with its reference."""
-        node, found = self._tree if node is None else node, []
-        for key in node if isinstance(node, Section) else range(len(node)):
-            text = node.origins[key].text or "" if isinstance(node, Section) else ""
-            if "${" in text and ":" not in "".join(re.findall(r"\$\{[^}]*", text)):
-                if self.scrub(text) == text and not _under_secret_key((*path, key), text):
-                    found.append(((*path, key), text))
-            elif isinstance(node[key], Section | list):
-                found += self.references(node[key], (*path, key))
-        return found
+    def references(self, written: list[tuple[KeyPath, str]]) -> list[tuple[KeyPath, str]]:
+        """Those that may be stored: to other values of the config, and with no secret."""
+        return [
+            (path, text)
+            for path, text in written
+            if ":" not in "".join(re.findall(r"\$\{[^}]*", text))
+            if self.scrub(text) == text and not _under_secret_key(path, text)
+        ]
 
     def comparable(self) -> dict[Any, Any]:
         """The config with `???` for the secret parts, so that a new secret is no difference."""
@@ -143,7 +148,8 @@ class Secrets:
 
 
 def _under_secret_key(path: KeyPath, value: Any) -> bool:
-    return any(is_secret(key, value) for key in path)
+    joined = "_".join(map(str, path[-2:]))  # `wandb.key` is one, as `wandb_key` is.
+    return any(is_secret(key, value) for key in (*path, joined))
 
 
 def _hide_last_group(match: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""The config that a run has stored, and making it one that overrides can work on again."""
+"""The config that a run stores, and making it one that overrides can work on again."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,34 @@ from typing import Any
 from onward.ground.config.layers import Layers
 from onward.ground.config.read_yaml import read_yaml
 from onward.ground.config.references import resolve
+from onward.ground.config.secrets import Secrets
 from onward.ground.config.tree import MISSING, Section, at_path, child
+from onward.ground.config.write import to_yaml
 from onward.ground.errors import ConfigError, nearest
+
+CONFIG = "config.yaml"
+# What `parse_args` gave, if the script made something else of it. A resume starts from this, or
+# the script would derive its values from values that it has derived already.
+PARSED = "code/parsed.yaml"
+_FOR_ONE_LAUNCH = ("resume", "fresh", "eval_only", "stop_at")
+
+
+def to_store(used: Secrets, parsed: Section | None) -> dict[str, str]:
+    """The text of `CONFIG` and, if it differs, of `PARSED`."""
+    config = used.storable()
+    given = config if parsed is None else _filled(Secrets(parsed).storable(), config)
+    trees = {CONFIG: config, **({} if given == config else {PARSED: given})}
+    for tree in trees.values():
+        for name in _FOR_ONE_LAUNCH:
+            (tree.get("onward") or {}).pop(name, None)
+    return {name: to_yaml(tree) for name, tree in trees.items()}
+
+
+def _filled(given: Any, used: Any) -> Any:
+    """What the script put in for None, such as a random seed, it might not choose again."""
+    if isinstance(given, dict) and isinstance(used, dict):
+        return {key: _filled(value, used.get(key)) for key, value in given.items()}
+    return used if given is None else given
 
 
 def _read(run: Path | str, name: str) -> str:
@@ -23,28 +49,29 @@ def _read(run: Path | str, name: str) -> str:
         raise ConfigError(f"There is no run in {run}.{nearest(run, others)}") from None
 
 
-def stored_config(run: Path | str) -> Section:
+def stored_config(run: Path | str, name: str = CONFIG) -> Section:
     """From a run's folder or URL. What stands for a secret is still unresolved."""
-    written = read_yaml(_read(run, "config.yaml"), f"{run}/config.yaml")
-    tree: Section = Layers().over(None, written or Section())
+    tree: Section = Layers().over(None, read_yaml(_read(run, name), f"{run}/{name}") or Section())
     return tree
 
 
-def config_to_resume(run: Path | str, written: Section) -> Section:
-    """`written` is what the script's own files give now, which may hold the secrets."""
+def stored_journal(run: Path | str) -> dict[str, Any]:
     from onward.ground.folder import journal
 
-    tree = stored_config(run)
+    return journal.decode(_read(run, journal.NAME).encode(), f"{run}/{journal.NAME}")
+
+
+def config_to_resume(run: Path | str, journal: dict[str, Any], written: Section) -> Section:
+    """`written` is what the script's own files give now, which may hold the secrets."""
+    tree = stored_config(run, PARSED if journal.get("parsed") else CONFIG)
     _restore_secrets(tree, written)
     # With its references back, an override reaches the values that were derived from it.
-    references = journal.decode(_read(run, journal.NAME).encode(), f"{run}/{journal.NAME}")[
-        "references"
-    ]
+    references = journal["references"]
     values, linked = resolve(tree, strict=False), Layers().over(None, tree)
     for path, text in references:
         at_path(linked, path[:-1])[path[-1]] = text
     again = resolve(linked, strict=False)
-    for path, text in references:  # Unless the script had changed the value before `start`.
+    for path, text in references:  # Unless the stored value has been edited or filled in.
         if json.dumps(at_path(again, path)) == json.dumps(at_path(values, path)):
             at_path(tree, path[:-1])[path[-1]] = text
     return tree

@@ -77,6 +77,16 @@ def settle(node: Any, hint: Any, path: KeyPath = (), origin: Origin = UNKNOWN) -
     return origin.text if only_text and origin.text and not isinstance(node, str) else node
 
 
+def as_fields(kind: type, path: KeyPath) -> KeyPath:
+    """The start of `path` that names fields, and not the keys or the items of their values."""
+    options: list[Any] = [kind]
+    for count, key in enumerate(path):
+        if not any(map(dataclasses.is_dataclass, options)):
+            return path[:count]
+        options = _options(_member(options, key, path[:count], UNKNOWN))
+    return path
+
+
 def instantiate(kind: type, tree: Section) -> Any:
     """An instance of the dataclass `kind`, with every value checked against its type."""
     try:
@@ -101,6 +111,10 @@ def _custom(kind: type, value: Any) -> Any:
 
 
 def _fields(kind: type) -> dict[str, "dataclasses.Field[Any]"]:
+    """Those that the constructor takes."""
+    for field in dataclasses.fields(kind):
+        if not field.init and field.default is field.default_factory is dataclasses.MISSING:
+            field.default = None  # Or msgspec would ask for what `__post_init__` is to set.
     return {field.name: field for field in dataclasses.fields(kind) if field.init}
 
 

@@ -37,12 +37,13 @@ def _replace(path: Path, text: str, folder: Path, attempt: int) -> None:
     files.write_text(path, text)
 
 
-def record_inputs(folder: Path, attempt: int, config: str, secrets: Secrets) -> None:
-    """The config and the script."""
-    _replace(folder / "config.yaml", config, folder, attempt)
+def record_inputs(folder: Path, attempt: int, configs: dict[str, str], secrets: Secrets) -> None:
+    """The script, and the text of each config file by its name."""
+    for name, text in configs.items():
+        _replace(folder / name, text, folder, attempt)
     script = code.script()
     if script is not None and not code.is_library(str(script)):
-        text = secrets.scrub(script.read_text("utf-8", errors="replace"))
+        text = secrets.scrub_assignments(script.read_text("utf-8", errors="replace"), source=True)
         _replace(folder / "code" / script.name, text, folder, attempt)
 
 
@@ -57,6 +58,6 @@ def record_git(folder: Path, attempt: int, secrets: Secrets) -> str | None:
                 section = f"# Left out for its size: {title}\n"
             # A config's old lines may hold secrets that the run never saw.
             is_config = title.lower().endswith((*SUFFIXES, ".env"))
-            kept.append(secrets.scrub_assignments(section) if is_config else secrets.scrub(section))
+            kept.append(secrets.scrub_assignments(section, source=not is_config))
         files.write_text(folder / "code" / f"attempt-{attempt}.diff", "".join(kept))
     return commit and commit.strip()
