@@ -159,3 +159,20 @@ def test_on_several_ranks(mistake, expected):
     job = launch(on_ranks, 2, mistake=mistake).wait()
     assert (job.statuses, job.output.count(expected)) == ([1, 1], 1), job.output
     assert onward.open_run("run").checkpoints == []
+
+
+def drifting(kit):
+    with onward.start(dir="run", checkpoint_every=1) as run:
+        model = run.parallel(kit.net())
+        run.track(
+            model=model, optimizer=(optimizer := kit.optimizer("SGD", model.parameters(), 0.5))
+        )
+        for step in run.steps(steps=3):
+            if (step.index, onward.dist.rank()) == (1, 1):  # As a plateau in its own loss would.
+                onward.set_lr(optimizer, 0.25)
+
+
+def test_ranks_whose_rates_have_parted_save_nothing_more(framework):
+    job = launch(drifting, 2, framework).wait()
+    assert "learning rates [[0.5]] on rank 0 and [[0.25]] on rank 1" in job.output
+    assert (job.statuses, onward.open_run("run").checkpoints) == ([1, 1], [1])

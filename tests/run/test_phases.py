@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import shutil
 import sys
 
 import pytest
@@ -247,3 +248,72 @@ def test_save_and_stop_take_effect_on_all_ranks(framework, callers, late):
     )
     if not late:
         assert launch(wishing, 3, framework, callers=callers).results() == [0] * 3
+
+
+def by_epoch(kit, how, **settings):
+    """A loop for each epoch, and between them what such scripts do."""
+    with onward.start(keep=1, **settings) as run:
+        model, data = kit.net(norm=False), Loader(toys.arrays(), 20)
+        optimizer = kit.optimizer("Adam", model[3].parameters(), 0.01)
+        patience, copies = {"best": 0, "since": 0}, []
+        run.track(model=model, optimizer=optimizer, patience=patience)
+        for epoch in range(1, 5):
+            for step in run.steps(data, epochs=epoch):
+                for x, y in step:
+                    step.backward(kit.loss(model, x, y))
+                kit.update(optimizer)
+            onward.save(run.dir / f"epoch-{epoch}", dict(model.state_dict()))
+            copies.append(kit.bits(model))
+            patience.update(since=(epoch <= patience["best"]) * (patience["since"] + 1), best=epoch)
+            if patience["since"] and how == "break":
+                break
+            run.stop() if patience["since"] else None
+            if epoch == 2:
+                rate = abs(float(kit.weights(model)["3.bias"][0]))
+                run.track(optimizer=(optimizer := kit.optimizer("Adam", model.parameters(), rate)))
+    saved = (onward.load(path, framework="numpy") for path in sorted(run.dir.glob("epoch-*")))
+    return copies, [state["3.bias"].tolist() for state in saved]
+
+
+@pytest.mark.parametrize("how", ["stop", "break"])
+def test_the_code_between_loops_sees_the_state_that_it_saw_the_first_time(kit, how):
+    unbroken = by_epoch(kit, how, dir="unbroken")
+    for step in (3, 4, 7):
+        with pytest.raises(SystemExit):
+            by_epoch(kit, how, dir="run", stop_at=step)
+    assert by_epoch(kit, how, dir="run") == by_epoch(kit, how, dir="run") == unbroken
+    assert (len({*unbroken[0]}), onward.open_run("run").checkpoints) == (4, [2, 4, 6, 8])
+
+
+def test_without_the_checkpoint_of_a_loops_end_a_resume_must_be_asked_for(torch_kit):
+    unbroken = two_phases(torch_kit, dir="unbroken")
+    with pytest.raises(SystemExit):
+        two_phases(torch_kit, dir="run", stop_at=6)
+    shutil.rmtree("run/checkpoints/step-00000004")
+    with pytest.raises(OnwardError, match="step-00000004.* is missing.*accept that with --resume"):
+        two_phases(torch_kit, dir="run")
+    assert two_phases(torch_kit, dir="run", resume=True) == unbroken
+
+
+def resizing():
+    class Scaled:
+        scale = 1.0
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return self.scale
+
+    with onward.start(dir="run") as run:
+        test = onward.Loader(data := Scaled(), 1, num_workers=1)
+        for total, data.scale in ((1, 1.0), (2, 2.0)):
+            for _ in run.steps(steps=total):
+                with run.evaluate("test", test) as evaluation:
+                    for x in evaluation:
+                        evaluation.log(x=x)
+
+
+def test_an_evaluations_workers_see_a_dataset_that_changed_between_loops():
+    launch(resizing).succeed()
+    assert [row["test/x"] for row in onward.open_run("run").metrics] == [1, 2]

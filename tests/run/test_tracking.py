@@ -93,7 +93,7 @@ def test_a_score_between_loops_makes_that_step_the_best():
             with run.evaluate("test", onward.Loader([0], 1)) as evaluation:
                 evaluation.log(score=score)
     assert (onward.open_run("run").checkpoints, onward.open_run("run").load(step="best")) == (
-        [2, 3],
+        [1, 2, 3],
         2,
     )
 
@@ -232,6 +232,85 @@ def test_modes_that_the_script_now_sets_up_differently_are_the_scripts(torch_kit
 
     script(0, stop_at=1)
     assert script(4) == ([True, False], False)
+
+
+def held_group(torch, model, optimizer):
+    group = optimizer.param_groups[0]
+    return lambda step: group.update(lr=group["lr"] / 2)
+
+
+def held_rate(torch, model, optimizer):
+    optimizer.param_groups[0]["lr"] = rate = torch.tensor(0.1)
+    return lambda step: rate.mul_(0.5)
+
+
+def added_group(torch, model, optimizer):
+    model[0].requires_grad_(False)
+    group = {"params": list(model[0].parameters()), "lr": 0.5}
+    return lambda step: step or (model[0].requires_grad_(), optimizer.add_param_group(group))
+
+
+def quantized(torch, model, optimizer):
+    model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+    torch.ao.quantization.prepare_qat(model, inplace=True)
+    return lambda step: None
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("habit", [held_group, held_rate, added_group, quantized])
+def test_habits_of_torch_scripts_resume_to_the_same_bits(torch_kit, habit):
+    def script(**settings):
+        with onward.start(**settings) as run:
+            model = torch_kit.net(norm=False)
+            optimizer = torch_kit.optimizer("Adam", model[3].parameters(), 0.1)
+            after_step = habit(torch_kit.lib, model, optimizer)
+            run.track(optimizer=optimizer, model=model)
+            for step in run.steps(onward.Loader(toys.arrays(), 4), steps=4):
+                for x, y in step:
+                    step.backward(torch_kit.loss(model, x, y))
+                torch_kit.update(optimizer), after_step(step.index)
+        return torch_kit.bits(model, optimizer)
+
+    assert resumed(script, 2) == script(dir="unbroken")
+
+
+@pytest.mark.parametrize("kind", ["LBFGS", "restarts"])
+def test_state_that_paddles_own_state_dicts_leave_out_is_saved(monkeypatch, kind):
+    monkeypatch.setenv("ONWARD_FRAMEWORK", "paddle")
+    kit = toys.Kit(pytest.importorskip("paddle").__name__)
+
+    def script(**settings):
+        with onward.start(**settings) as run:
+            model, data = kit.net(norm=False), list(map(kit.tensor, toys.arrays()))
+            rate = kit.lib.optimizer.lr.CosineAnnealingWarmRestarts(0.1, 2, 2)
+            arguments = ("SGD", model.parameters(), rate)
+            optimizer = kit.optimizer(*arguments) if kind == "restarts" else None
+            optimizer = optimizer or kit.optimizer(kind, model.parameters(), 0.1, max_iter=2)
+            run.track(model=model, optimizer=optimizer)
+
+            def closure():
+                optimizer.clear_grad()
+                (loss := kit.loss(model, *data)).backward()
+                return loss
+
+            for _ in run.steps(steps=6):
+                closure()
+                optimizer.step(*[closure] * (kind == "LBFGS")), rate.step()
+        return kit.bits(model)
+
+    assert resumed(script, 3) == script(dir="unbroken")
+
+
+def test_a_buffer_of_another_shape_is_refused_unless_its_layer_takes_it(kit):
+    def script(size, **settings):
+        with onward.start(dir="run", **settings) as run:
+            (model := kit.nn.Linear(1, 1)).register_buffer("table", kit.tensor([1.0] * size))
+            run.track(model=model)
+            list(run.steps(steps=2))
+
+    script(1)
+    with pytest.raises(OnwardError, match="(?s)`model` does not fit the checkpoint.*table"):
+        script(3)
 
 
 def test_compiled_wrapped_and_bare_models_load_each_others_checkpoints(torch_kit):

@@ -138,6 +138,8 @@ class Training(Protocol):
     def evaluating(self, models: Sequence[Any]) -> AbstractContextManager[None]:
         """Eval mode and no gradients. Afterwards each layer is in the mode that it had."""
 
+    def rates(self, optimizer: Any) -> list[float]: ...
+
     def set_lr(self, optimizer: Any, lr: float) -> None: ...
 
 

@@ -14,6 +14,7 @@ from onward.ground.config.write import flat
 from onward.ground.errors import OnwardError
 from onward.ground.folder import manifest
 from onward.ground.folder.journal import Journal, continuation
+from onward.ground.folder.manifest import Manifest
 from onward.parts.data import split
 from onward.parts.metrics.entries import means
 from onward.run.sources import checkpoint_at
@@ -24,9 +25,15 @@ def _prepare(run: StoredRun, folder: Path, step: int, attempt: int) -> int:
     """A copy of the run as it was at its last checkpoint before `step`."""
     start = max((each for each in run.checkpoints if each < step), default=0)
     (folder / "checkpoints").mkdir(parents=True)
-    if start:
-        with checkpoint_at(run.dir, start) as checkpoint:
-            shutil.copytree(checkpoint.path, folder / "checkpoints" / manifest.folder_name(start))
+
+    def copy(step: int) -> Manifest:
+        with checkpoint_at(run.dir, step) as checkpoint:
+            shutil.copytree(checkpoint.path, folder / "checkpoints" / manifest.folder_name(step))
+        return checkpoint.manifest
+
+    for end in {*manifest.loop_ends(copy(start))} - {start} if start else ():
+        if end in run.checkpoints:
+            copy(end)
     attempts = run.opened_with["attempts"]
     parsed = bool(attempts[attempt - 1].get("parsed"))
     for name in [stored.CONFIG, stored.PARSED][: 1 + parsed]:

@@ -11,6 +11,7 @@ from onward.parts.metrics.progress import Progress
 from onward.ranks import exchange, world
 from onward.ranks.meetings import Meetings
 from onward.ranks.signals import Paused
+from onward.run import vetting
 from onward.run.attempt import Attempt
 from onward.run.context import Context
 from onward.run.keeper import Keeper
@@ -56,7 +57,7 @@ class Commits:
         self.progress: Progress | None = None
         self.saver = Saver(attempt, keeper, context.settings)
         self.reporter = Reporter(context.log, self.saver.check_weights, attempt.check_lock)
-        self._context, self._attempt = context, attempt
+        self._context, self._attempt, self._keeper = context, attempt, keeper
         self._pace = Pace(context.settings, started)
         self._meetings, self._exchange = Meetings(attempt.board), exchange.Exchange()
         self._committed_at = started
@@ -139,6 +140,7 @@ class Commits:
         # What the script did between two loops, it does again on a resume.
         is_saved = entering and phase.end is None and saver.latest and saver.latest.step == step
         if wished and not is_saved:
+            vetting.check_rates(self._context, self._keeper.objects)
             saver.save(step, self._position(), wait=final)
             pace.saved()
         if pause:

@@ -1,18 +1,20 @@
-"""The tracked objects: restoring them, and checking that they are what a resume needs."""
+"""The tracked objects, and restoring them as a resumed script comes by its loops."""
 
 import contextlib
 import logging
 from typing import Any
 
 from onward import backends
-from onward.ground.errors import CheckpointError, OnwardError, listed, nearest
+from onward.ground.errors import CheckpointError, DamageError, OnwardError, listed, nearest
+from onward.parts.checkpoints import gradients, groups
 from onward.parts.checkpoints.finite import not_finite
 from onward.parts.checkpoints.modes import Modes, modes_of, switch_to
 from onward.parts.checkpoints.objects import Tracked, identity_of, members, weights_of
 from onward.parts.checkpoints.record import Record
-from onward.parts.checkpoints.store import Checkpoint
+from onward.parts.checkpoints.store import Checkpoint, Store
 from onward.parts.checkpoints.weights import Weights
 from onward.ranks import exchange, world
+from onward.run import vetting
 from onward.run.context import Context
 
 logger = logging.getLogger("onward")
@@ -29,11 +31,15 @@ class Keeper:
         self.watched: dict[str, list[str]] = checkpoint.manifest["watched"] if checkpoint else {}
         self._context, self._weights = context, weights
         self._declared: dict[int, Any] = {}
-        self._first_modes: dict[str, Modes] = {}  # As each object's first loop found them.
+        # Each object's modes and its number of parameter groups, as its first loop found them.
+        self._first: dict[str, tuple[Modes, int]] = {}
+        self._revisited = False
+        self._optimized: list[Any] = []  # In the last loop.
         self._as_tracked: dict[str, str] | None = None if checkpoint else {}
         self._shared_disk = all(exchange.gather(checkpoint is None or checkpoint.is_here()))
 
     def track(self, objects: dict[str, Any], in_earlier_loop: bool) -> None:
+        again = [name for name, thing in self._things().items() if objects.get(name) is thing]
         for name, thing in objects.items():
             alike = [
                 other for other in self.objects if other != name and other.lower() == name.lower()
@@ -43,8 +49,8 @@ class Keeper:
                     f"`{name}` names a file, so it must be an identifier, and differ from the "
                     "other tracked names by more than its case."
                 )
-            if name in self.objects and self.objects[name].thing is not thing:
-                self._first_modes.pop(name, None)
+            if name not in again:
+                self._first.pop(name, None)
             self.objects[name] = Tracked(name, thing, self._declared)
         for name in objects:
             if self.checkpoint is None:
@@ -55,10 +61,14 @@ class Keeper:
                     f"{listed(self.checkpoint.kinds)}.{nearest(name, self.checkpoint.kinds)} "
                     "To start a new run from its weights, use --weights."
                 )
-            else:
-                # Before an earlier loop it may not fit yet. `enter` then restores it.
-                with contextlib.suppress(*[CheckpointError] * in_earlier_loop):
+            elif not (self._revisited and name in again):
+                # It may not fit yet. The start of the loop then restores it.
+                grown = name in self.checkpoint.manifest.get("groups", ())
+                with contextlib.suppress(*[CheckpointError] * (in_earlier_loop or grown)):
                     self._restore(self.objects[name], self.checkpoint)
+
+    def _things(self) -> dict[str, Any]:
+        return {name: tracked.thing for name, tracked in self.objects.items()}
 
     def _begin(self, tracked: Tracked) -> None:
         name, thing = tracked.name, tracked.thing
@@ -110,15 +120,52 @@ class Keeper:
         ]
         return sorted({name for names in exchange.gather(own) for name in names})
 
-    def modes(self) -> dict[str, dict[str, Modes]]:
-        """For a checkpoint. The first call for an object must come before any of its steps."""
-        found = {}
-        for name, tracked in self.objects.items():
-            now = modes_of(tracked.thing)
-            first = self._first_modes.setdefault(name, now)
+    def note_set_up(self) -> None:
+        """A loop begins, replayed or not."""
+        for name, thing in self._things().items():
+            if name not in self._first:
+                self._first[name] = modes_of(thing), groups.count_in(thing)
+        optimizers = list(members(list(self._things().values()), "optimizer"))
+        self._optimized = gradients.clear_newcomers(optimizers, self._optimized)
+
+    def beside_state(self) -> dict[str, Any]:
+        """For a manifest: what the loops may have changed, and no `state_dict` holds."""
+        found: dict[str, Any] = {"modes": {}, "groups": {}, "watched": dict(self.watched)}
+        for name, (first, count) in self._first.items():
+            now = modes_of(thing := self.objects[name].thing)
             if any((*first.values(), *now.values())):
-                found[name] = {"first": first, "now": now}
+                found["modes"][name] = {"first": first, "now": now}
+            if groups.count_in(thing) > count:
+                found["groups"][name] = groups.groups_of(thing, self._things())
         return found
+
+    def revisit(self, number: int, step: int) -> None:
+        """Loop `number` is replayed, and had ended at `step`. All ranks must call.
+
+        The code after it gets the state that it had the first time. With a later one it would
+        decide otherwise, and overwrite the files that it had saved.
+        """
+        latest, self._revisited = self.checkpoint, True
+        assert latest is not None
+        then = latest if step == latest.step else exchange.decided_by_main(lambda: self._at(step))
+        # One of a later loop, which took no step or stands in for a lost one, may not fit yet.
+        self._go_to(then, strict=len(then.manifest["phases"]) == number + 1)
+
+    def _at(self, step: int) -> Checkpoint:
+        assert self.checkpoint is not None
+        try:
+            checkpoint = Checkpoint.open(Store(self.checkpoint.path.parent).path(step))
+            checkpoint.verify()
+        except DamageError as error:
+            problem = (
+                f"{error} It was the end of a loop. Without it, the code after that loop sees the "
+                f"state of step {self.checkpoint.step}, also in any file that it saves."
+            )
+            if not self._context.settings.resume:
+                raise DamageError(f"{problem} Put it back, or accept that with --resume.") from None
+            logger.warning("%s", problem)
+            return self.checkpoint
+        return checkpoint
 
     def enter(self) -> None:
         """A loop begins that is not being replayed. All ranks must call."""
@@ -144,7 +191,7 @@ class Keeper:
             )
         self._weights = self._as_tracked = self.checkpoint = None
         if not self._context.settings.eval_only:
-            self._check_parallel()
+            vetting.check_parallel(self._context, self.objects)
 
     def _come_back(self, checkpoint: Checkpoint) -> None:
         missing = [name for name in checkpoint.kinds if name not in self.objects]
@@ -154,17 +201,7 @@ class Keeper:
                 "would go on without it. Track it before the loop, "
                 "or start a new run with --weights."
             )
-        # Before the weights, since some layers rewrite theirs when their mode changes.
-        for name, first in self._first_modes.items():
-            plain: Modes = {switch: [] for switch in first}
-            then = checkpoint.manifest.get("modes", {}).get(name, {"first": plain, "now": plain})
-            switch_to(self.objects[name].thing, then["now"], then["first"], first)
-        # The script has run its set-up again, and the checkpoint already holds the effect of that.
-        for tracked in [each for each in self.objects.values() if self._shared_by(each)]:
-            self._restore(tracked, checkpoint)
-        for name in self.differing_from(checkpoint):
-            logger.debug("`%s` changed after `track`, and is restored again.", name)
-            self._restore(self.objects[name], checkpoint)
+        self._go_to(checkpoint, strict=True)
         own = [name for name in checkpoint.kinds if checkpoint.has_own_files(name)]
         if checkpoint.manifest["ranks"] != world.world_size() and world.is_main():
             for name in own:
@@ -174,36 +211,24 @@ class Keeper:
                         name,
                     )
 
-    def _check_parallel(self) -> None:
-        context = self._context
-        if context.backend is None or context.replicas is None:
-            return
-        training, ops = context.backend.training, context.backend.tensors
-        things = [tracked.thing for tracked in self.objects.values()]
-        for model in members(things, "model"):
-            if context.backend.sync.take_over(model):  # The user's own DDP.
-                context.replicas.add(model)
-        tensors = (x for tracked in self.objects.values() for x in tracked.flat()[1].values())
-        stored = {ops.identity(x) for x in tensors if ops.is_tensor(x)}
-        for model in context.models:
-            trained = filter(training.is_trainable, weights_of(model))
-            if any(identity_of(p) not in stored for p in trained if 0 not in _local(p).shape):
-                raise OnwardError(
-                    f"The {type(model).__name__} given to `parallel` is not tracked, so a resume "
-                    "would start it from scratch. Add `run.track(model=model)` before the loop."
-                )
-        synced = {id(p) for model in context.models for p in weights_of(model)}
-        for name, tracked in (
-            self.objects.items() if world.is_distributed() or context.exact else ()
-        ):
-            optimized = (
-                p for each in members(tracked.thing, "optimizer") for p in weights_of(each)
-            )
-            if any(training.is_trainable(p) and id(p) not in synced for p in optimized):
-                raise OnwardError(
-                    f"`{name}` trains parameters that are in no parallel model, so each rank would "
-                    "train its own. Put them in a module, and pass that to `run.parallel`."
-                )
+    def _go_to(self, checkpoint: Checkpoint, *, strict: bool) -> None:
+        """The script has run its set-up again, and the checkpoint holds the effect of that."""
+        things, manifest = self._things(), checkpoint.manifest
+        for name, (first, _) in self._first.items():
+            # Before the weights, since some layers rewrite theirs when their mode changes.
+            plain: Modes = {switch: [] for switch in first}
+            then = manifest.get("modes", {}).get(name, {"first": plain, "now": plain})
+            switch_to(things[name], then["now"], then["first"], first)
+            if strict and (saved := manifest.get("groups", {}).get(name)):
+                groups.add_missing(things[name], saved, things)
+
+        def restore(names: list[str]) -> None:
+            for name in (name for name in names if name in checkpoint.kinds):
+                with contextlib.suppress(*[CheckpointError] * (not strict)):
+                    self._restore(self.objects[name], checkpoint)
+
+        restore([name for name, tracked in self.objects.items() if self._shared_by(tracked)])
+        restore(self.differing_from(checkpoint))
 
     def is_replicated(self, tracked: Tracked) -> bool:
         """Whether an object is the same on all ranks because their gradients are."""
@@ -215,11 +240,6 @@ class Keeper:
     def models(self) -> list[Any]:
         things = [tracked.thing for tracked in self.objects.values()]
         return [*self._context.models, *members(things, "model")]
-
-
-def _local(tensor: Any) -> Any:
-    ops: Any = backends.tensors_of(tensor)
-    return (ops.shard(tensor) or [tensor])[0]
 
 
 def _weights_in(tracked: Tracked) -> Record:

@@ -1,7 +1,8 @@
 """The life of a run's loops: entering one, stepping, and leaving it.
 
 A resumed script runs from its top. Until it reaches the `run.steps` that the checkpoint was taken
-in, it is being replayed: earlier loops yield nothing, and what it logs is in the file already.
+in, it is being replayed: earlier loops yield nothing and leave the state that they ended with,
+and what it logs is in the file already.
 """
 
 import collections
@@ -19,7 +20,7 @@ from onward.ranks.signals import Paused
 from onward.run import leaving, reporter
 from onward.run import phase as phases
 from onward.run.attempt import Attempt
-from onward.run.commits import Commits
+from onward.run.commits import Commits, Wishes
 from onward.run.context import Context
 from onward.run.keeper import Keeper
 from onward.run.phase import Phase
@@ -127,8 +128,12 @@ class Loop:
         if loader is not None and loader.stream is not None and loader.stream not in self._streams:
             self._streams.append(loader.stream)
             keeper.track({f"_stream{len(self._streams)}": loader.stream.position}, replayed)
-        keeper.modes()  # Notes them as the script has set them up, also in a replay.
+        keeper.note_set_up()
         stored = commits.phases[number] if number < len(commits.phases) else None
+        if number and stored is not None:  # What the script wished for on its way here, it has had.
+            commits.wishes = Wishes()
+        if replayed:
+            keeper.revisit(number, commits.phases[number + 1].start)
         if replayed or (commits.stopped and stored is None):
             return None
         if self._eval_only:

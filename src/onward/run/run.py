@@ -135,6 +135,7 @@ class Run:
         phase.check_call(loader, steps, epochs)
 
         def begin() -> Generator[Step, None, None]:
+            self._end_evaluation_workers()
             generator = self._loop.run(loader, steps, epochs)
             self._steps = weakref.ref(generator)
             return generator
@@ -151,11 +152,18 @@ class Run:
             raise OnwardError(
                 "`run.evaluate` was called inside the micro-batch loop. Call it after."
             )
+        if self._loop.current is None:
+            self._end_evaluation_workers()
         evaluation = Evaluation(
             self._context, name, loader, self._keeper.models(), self._loop.evaluated
         )
         self._evaluated.add(loader)
         return evaluation
+
+    def _end_evaluation_workers(self) -> None:
+        """They hold a copy of their dataset, which the script may change between loops."""
+        for loader in self._evaluated:
+            loader.close()
 
     def log_image(self, name: str, image: Any) -> None:
         """Write a picture to `media/NAME/`, under the current step. Only rank 0's is kept.
@@ -228,8 +236,7 @@ class Run:
                 else:
                     outcome = attempt.report(error, agreed=error is loop.commits.paused)
                 loop.close()
-                for loader in self._evaluated:
-                    loader.close()
+                self._end_evaluation_workers()
                 attempt.end(*outcome, together=error is None or error is loop.commits.paused)
 
     def _finish(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from onward.ground import files
 from onward.ground.errors import CheckpointError, OnwardError, listed
 from onward.ground.folder import journal
+from onward.ground.folder import manifest as manifests
 from onward.ground.folder.metrics import Row
 from onward.ground.settings import BestRule, Settings
 from onward.parts.checkpoints.finite import not_finite
@@ -75,8 +76,7 @@ class Saver:
         own.update(self._of_other_ranks(taken))
         manifest = {"step": step, "time": journal.now(), "ranks": world.world_size()}
         manifest |= {"objects": {name: tracked.kind for name, tracked in objects.items()}}
-        manifest |= {"best": self.best, **position, "watched": dict(self._keeper.watched)}
-        manifest |= {"modes": self._keeper.modes()}
+        manifest |= {"best": self.best, **position, **self._keeper.beside_state()}
         self._count += 1
         job = (json.loads(json.dumps(manifest)), own, f"shards/{self._count}" if sharded else None)
         if wait:
@@ -142,7 +142,7 @@ class Saver:
         files.sync(attempt.folder / "metrics.jsonl")  # The manifest counts on its length.
         self.latest = self._store.publish(manifest)
         attempt.saved_step = manifest["step"]
-        self._store.rotate(self._keep, [manifest["best"]["step"]] if manifest["best"] else [])
+        self._store.rotate(self._keep, manifests.needed_by(manifest))
         attempt.journal.update(
             step=manifest["step"], best=manifest["best"], latest=manifest["metrics"]["latest"]
         )
@@ -175,7 +175,7 @@ class Saver:
                 self._store.amend(latest.step, best=best)
             except OSError as error:
                 raise CheckpointError(f"Cannot mark {latest.path} as the best: {error}.") from error
-            self._store.rotate(self._keep, [latest.step])
+            self._store.rotate(self._keep, manifests.needed_by({**latest.manifest, "best": best}))
             self._attempt.note(best=best)
 
     def wait(self) -> None:

@@ -9,7 +9,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from onward.backends.paddle import tensors
 from onward.backends.protocol import Kind, Tensor
-from onward.ground.errors import CheckpointError, OnwardError
+from onward.ground.errors import CheckpointError, OnwardError, listed
 
 DECAY_KEYS: tuple[str, ...] = ("weight_decay", "lamb_weight_decay")
 
@@ -33,7 +33,11 @@ def state(thing: Any) -> dict[Any, Any]:
     if kind(thing) == "optimizer":
         return _optimizer_state(thing)
     if kind(thing) == "scheduler":
-        return {"base_lr": getattr(thing, "base_lr", None), "position": thing.state_dict()}
+        position = thing.state_dict()
+        # That leaves out some of what changes, such as the cycle of a cosine with restarts.
+        numbers = {k: v for k, v in vars(thing).items() if type(v) in (int, float)}
+        numbers = {k: v for k, v in numbers.items() if k not in position and k != "base_lr"}
+        return {"base_lr": getattr(thing, "base_lr", None), "position": position, "more": numbers}
     return dict(bare(thing).state_dict())
 
 
@@ -42,8 +46,11 @@ def load(thing: Any, state: dict[Any, Any]) -> None:
         _load_optimizer(thing, state)
     elif kind(thing) == "scheduler":
         thing.set_state_dict(state["position"])
+        vars(thing).update(state["more"])
     else:
         own = bare(thing).state_dict()
+        if reshaped := [key for key in state if tuple(own[key].shape) != tuple(state[key].shape)]:
+            raise ValueError(f"{listed(reshaped)} had another shape")
         tensors.assign([own[key] for key in state], list(state.values()))
 
 
@@ -54,7 +61,7 @@ def _optimizer_state(optimizer: Any) -> dict[Any, Any]:
             f"{type(optimizer).__name__} wraps another optimizer, and Paddle gives no way to save "
             "all its state. Use the inner one alone."
         )
-    moments = {}
+    moments: dict[Any, Any] = {}
     for number, parameter in enumerate(optimized(optimizer)):
         master = optimizer._master_weights.get(parameter.name)
         owner = parameter if master is None else master
@@ -67,6 +74,8 @@ def _optimizer_state(optimizer: Any) -> dict[Any, Any]:
             moments[number] = found if master is None else {**found, "master": master}
     rate = optimizer._learning_rate
     group: dict[str, Any] = {"params": list(range(len(optimized(optimizer))))}
+    if isinstance(optimizer, paddle.optimizer.LBFGS):  # It has a history, and no accumulators.
+        moments = {"history": dict(optimizer.state)} if optimizer.state else {}
     if isinstance(rate, LRScheduler):
         return {"state": moments, "param_groups": [group], "scheduler": state(rate)}
     return {"state": moments, "param_groups": [{**group, "lr": rate}]}
@@ -80,6 +89,9 @@ def _load_optimizer(optimizer: Any, saved: dict[Any, Any]) -> None:
         load(optimizer._learning_rate, saved["scheduler"])
     else:
         optimizer.set_lr(group["lr"])
+    if isinstance(optimizer, paddle.optimizer.LBFGS):
+        optimizer.state.clear()
+        optimizer.state.update(saved["state"].pop("history", {}))
     for number, moments in saved["state"].items():
         owner = own[number]
         optimizer.helper = optimizer.helper or paddle.base.layer_helper.LayerHelper("optimizer")
@@ -175,6 +187,10 @@ def evaluating(models: Sequence[Any]) -> Iterator[None]:
         for layer, training in zip(layers, modes, strict=True):
             layer.training = training
         tracer._train_mode = traced
+
+
+def rates(optimizer: Any) -> list[float]:
+    return [float(optimizer.get_lr())]
 
 
 def set_lr(optimizer: Any, lr: float) -> None:

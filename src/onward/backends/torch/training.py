@@ -49,10 +49,24 @@ def load(thing: Any, state: dict[Any, Any]) -> None:
         bare(thing).load_state_dict(whole)
     elif isinstance(thing, torch.Generator):
         thing.set_state(state["state"])
+    elif isinstance(thing, torch.optim.Optimizer):
+        groups = list(thing.param_groups)
+        thing.load_state_dict(state)
+        _keep_groups(thing, groups)
+        _keep_formats(thing, state)
     else:
         thing.load_state_dict(state)
-        if isinstance(thing, torch.optim.Optimizer):
-            _keep_formats(thing, state)
+
+
+def _keep_groups(optimizer: torch.optim.Optimizer, held: list[dict[str, Any]]) -> None:
+    """Loading makes new groups, but the script may hold an old one, or its rate's tensor."""
+    for number, (old, new) in enumerate(zip(held, optimizer.param_groups, strict=False)):
+        values = dict(new)
+        if isinstance(old.get("lr"), Tensor) and isinstance(new.get("lr"), Tensor):
+            values["lr"] = old["lr"].fill_(new["lr"].item())
+        old.clear()
+        old.update(values)
+        optimizer.param_groups[number] = old
 
 
 def _keep_formats(optimizer: torch.optim.Optimizer, state: dict[Any, Any]) -> None:
@@ -138,6 +152,10 @@ def evaluating(models: Sequence[nn.Module]) -> Iterator[None]:
                 layer.train(training)
             if reshard := getattr(layer, "reshard", None):  # FSDP leaves that to `backward`.
                 reshard()
+
+
+def rates(optimizer: torch.optim.Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:

@@ -66,3 +66,13 @@ def read(checkpoint: Path) -> Manifest:
         return decode((checkpoint / NAME).read_bytes(), checkpoint / NAME)
     except FileNotFoundError:
         raise DamageError(f"{checkpoint / NAME} is missing.") from None
+
+
+def loop_ends(manifest: Manifest) -> list[int]:
+    """The steps at which the earlier loops ended. A resume goes through their checkpoints."""
+    return [phase["start"] for phase in manifest["phases"][1:]]
+
+
+def needed_by(manifest: Manifest) -> list[int]:
+    """The steps whose checkpoints are kept beside this one, however old they are."""
+    return [*loop_ends(manifest), *([manifest["best"]["step"]] if manifest["best"] else [])]

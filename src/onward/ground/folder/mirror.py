@@ -196,10 +196,8 @@ class Mirror:
             if stored.get(step) != local[step]:
                 self._send_checkpoint(step, stored)
         whole = [manifest for _, manifest in sorted(stored.items()) if manifest]
-        best = whole and whole[-1]["best"] and whole[-1]["best"]["step"]
-        for step in [
-            s for s in stored if whole and s < whole[-1]["step"] and s not in (*local, best)
-        ]:
+        kept = {*local, *(manifests.needed_by(whole[-1]) if whole else ())}
+        for step in [s for s in stored if whole and s < whole[-1]["step"] and s not in kept]:
             there = self._remote.checkpoint(step)
             for name in sorted(there.files(), key=lambda name: name != manifests.NAME):
                 (there / name).remove()

@@ -44,3 +44,17 @@ def put_back(optimizer: Any, state: dict[str, Any]) -> None:
                 whole = not isinstance(saved, shards.Pieces) and not shards.is_sharded(parameter)
                 ops.assign([gradient], [saved if whole else shards.fitted(saved, parameter)])
         training.set_gradient(parameter, gradient)
+
+
+def clear_newcomers(optimizers: list[Any], earlier: list[Any]) -> list[Any]:
+    """Gives the optimizers' parameters. Those not among the `earlier` ones lose their gradient.
+
+    No optimizer has cleared or saved it, so it is a sum over the steps since the last resume.
+    """
+    known, found = set(map(id, earlier)), []
+    for optimizer in optimizers:
+        backend: Any = backends.owner_of(optimizer)
+        found += (own := backend.training.optimized(optimizer))
+        for parameter in (p for p in own if earlier and id(p) not in known):
+            backend.training.set_gradient(parameter, None)
+    return found

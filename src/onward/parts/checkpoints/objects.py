@@ -189,7 +189,10 @@ class Tracked:
                 f"The checkpoint has the state of an object at `{name}`, where there is none now. "
                 "Make that object before `track`."
             )
-        if access.kind == "model" and (problems := mismatches(access.get(), state)):
+        # A buffer of another shape is for the layer to judge: observers resize theirs.
+        if access.kind == "model" and (
+            problems := mismatches(access.get(), state, shaped=_parameters(thing))
+        ):
             raise CheckpointError(f"`{name}` does not fit the checkpoint: {'; '.join(problems)}.")
         try:
             if access.kind == "optimizer":
@@ -223,14 +226,20 @@ def _described(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
-def mismatches(own: Mapping[str, Any], saved: Any) -> list[str]:
-    """How a model's keys and shapes differ from the saved ones."""
+def _parameters(model: Any) -> Mapping[str, Any]:
+    return backends.owner_of_model(model, "track").training.parameters(model)
+
+
+def mismatches(
+    own: Mapping[str, Any], saved: Any, shaped: Iterable[str] | None = None
+) -> list[str]:
+    """How a model's keys differ from the saved ones, and the shapes of those that are `shaped`."""
     if not isinstance(saved, Mapping):
         return [f"it holds {_described(saved)}, not a model"]
     reshaped = [
         f"{key}: {shape_of(saved[key])} saved, {shape_of(own[key])} here"
-        for key in own
-        if key in saved and shape_of(own[key]) != shape_of(saved[key])
+        for key in (own if shaped is None else shaped)
+        if key in own and key in saved and shape_of(own[key]) != shape_of(saved[key])
     ]
     kinds = {
         "not in the saved weights": [key for key in own if key not in saved],
