@@ -257,3 +257,22 @@ def test_any_shape_of_batch_reaches_the_device_as_what_it_was(torch_kit):
     assert list(map(type, moved)) == list(map(type, batch))
     assert {each.device.type for each in (moved[0].x, moved[1]["x"], moved[2].data)} == {"meta"}
     assert batch[0].x is batch[1]["x"] is x
+
+
+@given(st.lists(st.sampled_from(["load", "normal", "uniform", "save", "restore"]), max_size=12))
+def test_loading_never_shows_in_the_callers_numpy_draws(actions):
+    def draws(load):
+        np.random.seed(0)
+        found, saved = [], np.random.get_state()
+        for action in [*actions, "normal"]:
+            if action == "load":
+                load()
+            elif action in ("save", "restore"):
+                saved = np.random.get_state() if action == "save" else saved
+                np.random.set_state(saved)
+            else:
+                found.append(getattr(np.random, action)())
+        return found
+
+    loader = Loader(range(2), 1, collate_fn=lambda _: np.random.normal())
+    assert draws(lambda: list(loader)) == draws(lambda: None)

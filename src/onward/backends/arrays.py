@@ -1,5 +1,6 @@
 """The `Tensors` protocol for NumPy arrays, which need no framework."""
 
+import ctypes
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -112,10 +113,28 @@ def seeders() -> list[Callable[[int], object]]:
     return [lambda seed: np.random.seed(seed & 0xFFFFFFFF)]
 
 
+_last_read: tuple[bytes, Any] = b"", None
+
+
+def _words() -> bytes:
+    """The global generator's 624 words and its position, unless the user has put in another."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    is_usual = type(generator) is np.random.MT19937
+    return ctypes.string_at(generator.ctypes.state_address, 4 * 625) if is_usual else b""
+
+
 def random_state() -> Any:
-    state: Any = np.random.get_state(legacy=False)
-    if "key" in state["state"]:  # NumPy reads it back item by item, and a list is far quicker.
+    """NumPy copies the words one by one, so those that have not changed are not read again."""
+    global _last_read
+    state: Any
+    if (words := _words()) and words == _last_read[0]:
+        spare = np.random.standard_normal()  # If it had one in hand, the words are still the same.
+        set_random_state(state := {**_last_read[1], "has_gauss": _words() == words, "gauss": spare})
+        return state
+    state = np.random.get_state(legacy=False)
+    if words:  # They are also read back one by one, and a list is far quicker.
         state["state"]["key"] = state["state"]["key"].tolist()
+    _last_read = words, state
     return state
 
 

@@ -14,6 +14,8 @@ from onward.ranks.exchange import Exchange
 _LARGE = 4096  # Smaller tensors travel with the names. Larger ones are all-reduced afterwards.
 _exchange = Exchange()
 
+Name = tuple[Any, ...]
+
 
 class _Form(NamedTuple):
     """What a tensor's result should look like."""
@@ -39,54 +41,54 @@ def sum(x: Any) -> Any:
 
 
 def _reduce(values: Any, average: bool) -> Any:
-    own: dict[tuple[Any, ...], Any] = {}
+    own: dict[Name, Any] = {}
     _flatten(values, (), own)
-    numbers, forms, large = {}, {}, {}
-    for name, value in own.items():
-        if type(value) not in (float, int, bool):
-            value, form = _widened(value, name)
-            if form is not None:
-                forms[name] = tuple(form)
-            if isinstance(value, np.ndarray) and value.size >= _LARGE:
-                large[name], value = value, None
-        numbers[name] = value
+    numbers, forms = _on_host(own)
+    large = {n: x for n, x in numbers.items() if type(x) is np.ndarray and x.size >= _LARGE}
 
-    columns: dict[tuple[Any, ...], list[Any]] = {}
-    all_forms: dict[tuple[Any, ...], Any] = {}
-    for rank, (their_numbers, their_forms) in enumerate(_exchange((numbers, forms))):
+    columns: dict[Name, list[Any]] = {}
+    all_forms: dict[Name, _Form] = {}
+    message = {**numbers, **dict.fromkeys(large)}, forms
+    for rank, (their_numbers, their_forms) in enumerate(_exchange(message)):
         for name, value in their_numbers.items():
             columns.setdefault(name, []).append(value)
         for name, theirs in their_forms.items():
-            if all_forms.setdefault(name, theirs)[2] != theirs[2]:
+            if all_forms.setdefault(name, theirs).shape != theirs.shape:
                 raise OnwardError(
-                    f"{_called(name)} has shape {theirs[2]} on rank {rank} and "
-                    f"{all_forms[name][2]} on an earlier one. Use `dist.gather` for unequal shapes."
+                    f"{_called(name)} has shape {theirs.shape} on rank {rank} and "
+                    f"{all_forms[name].shape} on an earlier one. Use `dist.gather` for unequal "
+                    "shapes."
                 )
     if () in columns and len(columns) > 1:
         raise OnwardError("Some ranks gave a mapping and others one value. Give the same kind.")
 
-    results: dict[Any, Any] = {}
+    results = {}
     for name, column in columns.items():
-        form = _Form(*all_forms[name]) if name in all_forms else None
-        if form is not None and column[0] is None:
+        if column[0] is None:
+            form = all_forms[name]
             total = large[name] if name in large else np.zeros(form.shape, _wide(form.dtype))
             if world.is_distributed():
                 world.group().all_reduce(total.reshape(-1))
         else:
             total = builtins.sum(column[1:], column[0] + 0)
-        result = total / len(column) if average else total
-        if form is not None and (name in forms or name not in own):
-            result = _tensor(result, form, own.get(name))
+        results[name] = total / len(column) if average else total
+    _make_tensors(results, {n: f for n, f in all_forms.items() if n in forms or n not in own}, own)
+    return _nested(results)
+
+
+def _nested(flat: dict[Name, Any]) -> Any:
+    whole: dict[Any, Any] = {}
+    for name, value in flat.items():
         if not name:
-            return result
-        holder = results
+            return value
+        holder = whole
         for key in name[:-1]:
             holder = holder.setdefault(key, {})
-        holder[name[-1]] = result
-    return results
+        holder[name[-1]] = value
+    return whole
 
 
-def _flatten(values: Any, name: tuple[Any, ...], into: dict[tuple[Any, ...], Any]) -> None:
+def _flatten(values: Any, name: Name, into: dict[Name, Any]) -> None:
     if type(values) is not float and isinstance(values, Mapping):
         for key, value in values.items():
             _flatten(value, (*name, key), into)
@@ -94,7 +96,7 @@ def _flatten(values: Any, name: tuple[Any, ...], into: dict[tuple[Any, ...], Any
         into[name] = values
 
 
-def _called(name: tuple[Any, ...]) -> str:
+def _called(name: Name) -> str:
     return f"`{'.'.join(map(str, name))}`" if name else "The value"
 
 
@@ -102,26 +104,47 @@ def _wide(dtype: str) -> str:
     return "float64" if "float" in dtype else "complex128" if "complex" in dtype else "int64"
 
 
-def _widened(value: Any, name: tuple[Any, ...]) -> tuple[Any, _Form | None]:
-    if isinstance(value, np.number | np.bool_):
-        return value.item(), None
-    ops = backends.tensors_of(value)
-    if ops is None:
-        raise OnwardError(
-            f"{_called(name)} is a {type(value).__name__}. `dist.mean` and `dist.sum` take "
-            "numbers, tensors and mappings of them; `dist.gather` takes anything."
-        )
-    form = _Form(ops.NAME, ops.dtype(value), tuple(value.shape))
-    if not form.shape:
-        return value.item(), form
-    host = backends.arrays.from_numpy(ops.to_numpy(value), form.dtype)
-    return np.array(host, _wide(form.dtype), order="C"), form
+def _on_host(own: dict[Name, Any]) -> tuple[dict[Name, Any], dict[Name, _Form]]:
+    """Each value as a number or a wide array, and the form of those that were tensors."""
+    numbers, forms = dict(own), {}
+    alike: dict[Any, _Form] = {}  # One object for each form, which is then sent once.
+    waiting: dict[Any, list[Name]] = {}
+    for name, value in own.items():
+        if (ops := backends.tensors_of(value)) is None:
+            if not isinstance(value, float | int | np.number | np.bool_):
+                raise OnwardError(
+                    f"{_called(name)} is a {type(value).__name__}. `dist.mean` and `dist.sum` take "
+                    "numbers, tensors and mappings of them; `dist.gather` takes anything."
+                )
+            numbers[name] = value.item() if isinstance(value, np.generic) else value
+            continue
+        if (key := (ops, value.dtype, *value.shape)) not in alike:
+            alike[key] = _Form(ops.NAME, ops.dtype(value), tuple(value.shape))
+        form = forms[name] = alike[key]
+        if form.shape:
+            host = backends.arrays.from_numpy(ops.to_numpy(value), form.dtype)
+            numbers[name] = np.array(host, _wide(form.dtype), order="C")
+        else:
+            numbers[name] = held = ops.scalar(value)
+            if type(held) not in (float, int, bool, complex):
+                waiting.setdefault(ops, []).append(name)
+    for ops, names in waiting.items():
+        numbers.update(zip(names, ops.numbers([numbers[name] for name in names]), strict=True))
+    return numbers, forms
 
 
-def _tensor(result: Any, form: _Form, like: Any) -> Any:
-    array = np.asarray(result)
-    if array.dtype.kind == "f" and form.dtype != "float64":
-        array = array.astype(np.float32)
-    ops = backends.tensors_named(form.framework)
-    device = None if like is None else ops.device(like)
-    return ops.from_numpy(array) if device is None else ops.move(ops.from_numpy(array), device)
+def _make_tensors(results: dict[Name, Any], forms: dict[Name, _Form], own: dict[Name, Any]) -> None:
+    """Single values of one kind are made, and sent to their device, together."""
+    batches: dict[Any, list[Name]] = {}
+    for name, form in forms.items():
+        like, result = own.get(name), results[name]
+        device = None if like is None else backends.tensors_named(form.framework).device(like)
+        batches.setdefault((form, device, type(result), form.shape and name), []).append(name)
+    for (form, device, *_), names in batches.items():
+        found = [results[name] for name in names]
+        array = found[0] if form.shape else np.array(found)
+        if array.dtype.kind == "f" and form.dtype != "float64":
+            array = array.astype(np.float32)
+        ops = backends.tensors_named(form.framework)
+        made = ops.from_numpy(array) if device is None else ops.move(ops.from_numpy(array), device)
+        results.update(zip(names, [made] if form.shape else made, strict=True))

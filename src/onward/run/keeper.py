@@ -51,7 +51,8 @@ class Keeper:
                 )
             if name not in again:
                 self._first.pop(name, None)
-            self.objects[name] = Tracked(name, thing, self._declared)
+            (tracked := Tracked(name, thing, self._declared)).flat()  # Or it is refused now.
+            self.objects[name] = tracked
         for name in objects:
             if self.checkpoint is None:
                 self._begin(self.objects[name])

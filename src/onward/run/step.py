@@ -66,8 +66,7 @@ class Feed:
 class Step:
     """Iterate it for this rank's micro-batches. Each pass gives the same ones, with new randomness.
 
-    `index` counts from 0, through all the run's loops. `ends_epoch` is true on an epoch's last
-    step.
+    `index` counts from 0, through all the run's loops.
     """
 
     _passes = 0
@@ -77,16 +76,19 @@ class Step:
     _sums_asked = 0
 
     def __init__(self, feed: Feed, index: int) -> None:
-        phase = feed.phase
         self.index = index
-        self.epoch = (
-            (index + phase.offset) // phase.per_epoch if phase.per_epoch else phase.first_epoch
-        )
-        self.ends_epoch = (
-            bool(phase.per_epoch) and (index + phase.offset + 1) % phase.per_epoch == 0
-        )
         self._feed = feed
         self._loaded: list[Any] = []
+
+    @property
+    def epoch(self) -> int:
+        """It counts from 0."""
+        return self._feed.phase.epoch_of(self.index)
+
+    @property
+    def ends_epoch(self) -> bool:
+        """True on an epoch's last step."""
+        return self._feed.phase.epoch_of(self.index + 1) > self.epoch
 
     def every(self, n: int) -> bool:
         """True on each nth step, and on the loop's last."""

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import json
 import logging
 import random
@@ -84,12 +85,16 @@ class Tracked:
         self._declared = {} if declared is None else declared
         self._taken: dict[Any, int] = {}
         self._in_pieces = False
-        holders = [*members(thing, "model"), *members(thing, "optimizer")]
+
+    @functools.cached_property
+    def is_sharded(self) -> bool:
+        holders = [*members(self.thing, "model"), *members(self.thing, "optimizer")]
         # A new optimizer has no state yet, so its parameters have to tell.
-        self.is_sharded = any(
-            shards.is_sharded(p) for holder in holders for p in weights_of(holder)
+        if any(shards.is_sharded(p) for holder in holders for p in weights_of(holder)):
+            return True
+        return self.kind != "model" and has_shards(
+            json.dumps(self.flat()[0], separators=(",", ":"))
         )
-        self.is_sharded |= has_shards(json.dumps(self.flat()[0], separators=(",", ":")))
 
     def flat(self) -> tuple[Any, dict[str, Any]]:
         """The state as `flatten` gives it. Raises if it cannot be stored."""
@@ -189,11 +194,11 @@ class Tracked:
                 f"The checkpoint has the state of an object at `{name}`, where there is none now. "
                 "Make that object before `track`."
             )
-        # A buffer of another shape is for the layer to judge: observers resize theirs.
-        if access.kind == "model" and (
-            problems := mismatches(access.get(), state, shaped=_parameters(thing))
-        ):
-            raise CheckpointError(f"`{name}` does not fit the checkpoint: {'; '.join(problems)}.")
+        if access.kind == "model" and mismatches(own := access.get(), state):
+            # A buffer of another shape is for the layer to judge: observers resize theirs.
+            parameters = backends.owner_of_model(thing, "track").training.parameters(thing)
+            if problems := "; ".join(mismatches(own, state, shaped=parameters)):
+                raise CheckpointError(f"`{name}` does not fit the checkpoint: {problems}.")
         try:
             if access.kind == "optimizer":
                 gradients.put_back(thing, state)
@@ -224,10 +229,6 @@ def _described(value: Any) -> str:
     if ops := backends.tensors_of(value):
         return f"a {ops.dtype(value)} tensor of shape {tuple(value.shape)}"
     return f"a {type(value).__name__}"
-
-
-def _parameters(model: Any) -> Mapping[str, Any]:
-    return backends.owner_of_model(model, "track").training.parameters(model)
 
 
 def mismatches(

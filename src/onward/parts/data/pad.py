@@ -1,5 +1,6 @@
 """`pad`: tensors of unequal size as one batch, with a mask."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ def pad(
         raise OnwardError(
             f"`multiple_of` is {multiple_of!r}. It must be a whole number, 1 or more."
         )
-    shapes = [tuple(item.shape) for item in items]
+    shapes = [item.shape for item in items]
     axes = _axes(shapes, dims)
     dtypes = sorted(map(ops.dtype, {item.dtype: item for item in items}.values()))
     if len(dtypes) > 1:
@@ -67,21 +68,15 @@ def pad(
             f"{dtypes[0]} cannot hold the padding value {value}. Convert the tensors."
         )
 
-    sizes = np.ascontiguousarray(np.array(shapes, np.int64)[:, axes])
+    sizes = np.array([[shape[axis] for shape in shapes] for axis in axes], np.int64).T.copy()
     common = (-(-sizes.max(axis=0) // multiple_of) * multiple_of).tolist()
     whole = [common[axes.index(axis)] if axis in axes else n for axis, n in enumerate(shapes[0])]
     values = ops.full([len(items), *whole], value, items[0])
-    is_padding = np.zeros([len(items), *common], bool)
-    for place, length in enumerate(common):
-        past_the_end = np.arange(length) >= sizes[:, place, None]
-        others = [1 + other for other in range(len(axes)) if other != place]
-        is_padding |= np.expand_dims(past_the_end, others)
-    if len(whole) == 1 and whole[0] <= _SHORT and sizes.any() and ops.device(values) is None:
+    ends = (np.arange(n) >= sizes[:, [place]] for place, n in enumerate(common))
+    is_padding = functools.reduce(_either, ends)
+    if len(whole) == 1 and whole[0] <= _SHORT and "int" in dtypes[0] and ops.device(values) is None:
         # For rows of tokens, a call for each costs more than the copying.
-        places = ops.from_numpy(np.flatnonzero(~is_padding))
-        flat = values.reshape([-1])
-        flat[places] = ops.concatenate(items)
-        values = flat.reshape(values.shape)
+        ops.to_numpy(values)[~is_padding] = ops.to_numpy(ops.concatenate(items))
     else:
         for number, (item, shape) in enumerate(zip(items, shapes, strict=True)):
             if 0 not in shape:
@@ -90,17 +85,22 @@ def pad(
     return padded if ops.device(values) is None else padded.to(ops.device(values))
 
 
+def _either(earlier: Any, last: Any) -> Any:
+    """The mask of one more axis."""
+    return earlier[..., None] | np.expand_dims(last, tuple(range(1, earlier.ndim)))
+
+
 def _axes(shapes: list[tuple[int, ...]], dims: int | Sequence[int] | None) -> list[int]:
     count = len(shapes[0])
     asked = ([0] if count <= 2 else [-2, -1]) if dims is None else np.atleast_1d(dims).tolist()
     if not asked or not all(-count <= axis < count for axis in asked):
-        raise OnwardError(f"A tensor of shape {shapes[0]} has no axes {asked} to pad.")
+        raise OnwardError(f"A tensor of shape {tuple(shapes[0])} has no axes {asked} to pad.")
     axes = sorted({axis % count for axis in asked})
     others = [axis for axis in range(count) if axis not in axes]
-    for shape in shapes:
+    for shape in shapes if others else {len(shape): shape for shape in shapes}.values():
         if len(shape) != count or (others and any(shape[a] != shapes[0][a] for a in others)):
             raise OnwardError(
-                f"Shapes {shapes[0]} and {shape} differ outside the padded axes {axes}. "
-                "Name all the axes that may differ in `dims`."
+                f"Shapes {tuple(shapes[0])} and {tuple(shape)} differ outside the padded axes "
+                f"{axes}. Name all the axes that may differ in `dims`."
             )
     return axes
