@@ -1,5 +1,6 @@
 """Saving and restoring."""
 
+import contextlib
 import functools
 import itertools
 import shutil
@@ -23,49 +24,51 @@ def make(count, size):
     return torch.nn.ModuleList(blocks)
 
 
+def stall_of_dcp(model, stager):
+    began = time.perf_counter()
+    writing = dcp.async_save(
+        model.state_dict(), checkpoint_id="dcp", no_dist=True, async_stager=stager
+    )
+    stall = time.perf_counter() - began
+    getattr(writing, "upload_completion", writing).result()
+    shutil.rmtree("dcp")
+    return Timed(stall)
+
+
+@contextlib.contextmanager
+def stall_of_a_run(model, **settings):
+    with quiet_run(keep=1, **settings) as run:
+        run.track(model=model)
+        steps = run.steps(steps=1000)
+        with quiet():
+            next(steps)
+
+        def stall():
+            run.save()
+            began = time.perf_counter()
+            step = next(steps)
+            seconds = time.perf_counter() - began
+            while onward.open_run(run.dir).journal()["step"] < step.index:
+                time.sleep(0.05)
+            return Timed(seconds)
+
+        yield stall
+
+
 def time_the_stall():
     for title, shape in SHAPES.items():
         model = make(*shape)
         copies = [torch.zeros_like(parameter) for parameter in model.parameters()]
         stager = DefaultStager(StagingOptions(False, False, False, False))
 
-        def with_dcp(model=model, stager=stager):
-            began = time.perf_counter()
-            writing = dcp.async_save(
-                model.state_dict(), checkpoint_id="dcp", no_dist=True, async_stager=stager
-            )
-            stall = time.perf_counter() - began
-            getattr(writing, "upload_completion", writing).result()
-            shutil.rmtree("dcp")
-            return Timed(stall)
-
         @torch.no_grad()
         def one_copy(model=model, copies=copies):
             for copy, parameter in zip(copies, model.parameters(), strict=True):
                 copy.copy_(parameter)
 
-        with quiet_run(keep=1) as run:
-            run.track(model=model)
-            steps = run.steps(steps=1000)
-            with quiet():
-                next(steps)
-
-            def ours(run=run, steps=steps):
-                run.save()
-                began = time.perf_counter()
-                step = next(steps)
-                stall = time.perf_counter() - began
-                while onward.open_run(run.dir).journal()["step"] < step.index:
-                    time.sleep(0.05)
-                return Timed(stall)
-
-            compare(
-                f"Training stalled by a checkpoint of {title}",
-                ours,
-                {"dcp.async_save": with_dcp},
-                one_copy,
-                turns=5,
-            )
+        with stall_of_a_run(model) as ours:
+            peers = {"dcp.async_save": functools.partial(stall_of_dcp, model, stager)}
+            compare(f"Training stalled by a checkpoint of {title}", ours, peers, one_copy, turns=5)
 
 
 def time_restoring():

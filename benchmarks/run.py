@@ -21,6 +21,7 @@ GROUPS = [
     "commands",
     "on_paddle",
     "fashion",
+    "gpu",
 ]
 
 
@@ -39,7 +40,8 @@ def main(wanted):
     for each in wanted or GROUPS:
         launcher = ["-m", "onward", "run", "-n", "2"] if each.startswith("ranks") else []
         words = [sys.executable, *launcher, Path(__file__).absolute(), "--here", each]
-        subprocess.run(words, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True)
+        hidden = {} if each.startswith("gpu") else {"CUDA_VISIBLE_DEVICES": ""}
+        subprocess.run(words, env={**os.environ, **hidden, "OMP_NUM_THREADS": "1"}, check=True)
 
 
 if __name__ == "__main__":
