@@ -221,3 +221,19 @@ def test_two_hosts_with_their_own_disks_survive_a_cut_cable(hosts, write):
     assert not os.path.exists("b/run/checkpoints")
     unbroken = Job([write("train.py", TWO_HOSTS)], 2, PAUSE=0).succeed().outputs[0].split()[-1]
     assert all(f"bits {unbroken}" in Path(folder, "output").read_text() for folder in folders)
+
+
+def test_paddles_ranks_on_one_machine_cannot_be_reached_from_another(hosts, write):
+    here, there = (["ip", "netns", "exec", name] for name in hosts[0])
+    write("train.py", SCRIPT.format(framework="paddle"))
+    write("site/sitecustomize.py", "import zygote\nzygote.hide('torch')")
+    path = f"{Path('site').absolute()}:{clean_environment()['PYTHONPATH']}"
+    with launched("-n", 2, "train.py", prefix=here, PYTHONPATH=path):
+        wait_for(is_training)
+        listening = subprocess.check_output([*here, "ss", "-Hltn"], text=True).splitlines()
+        ports = [line.split()[3].rpartition(":")[2] for line in listening]
+        knock = "import socket, sys; socket.create_connection(('10.77.0.1', sys.argv[1]))"
+        for port in ports:
+            tried = subprocess.run([*there, sys.executable, "-c", knock, port], capture_output=True)
+            assert b"ConnectionRefusedError" in tried.stderr, listening
+    assert ports

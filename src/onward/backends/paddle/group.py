@@ -3,6 +3,8 @@
 import contextlib
 import os
 import socket
+import stat
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -42,6 +44,21 @@ def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
     if rank and ours:
         _wait_for_store(os.environ["PADDLE_MASTER"])
     dist.init_parallel_env()
+    if ours and not rank and os.environ["MASTER_ADDR"] == "127.0.0.1" and sys.platform == "linux":
+        _keep_to_loopback(int(os.environ["MASTER_PORT"]))
+
+
+def _keep_to_loopback(port: int) -> None:
+    """Paddle's store listens on all interfaces, whatever address it is given."""
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # It was closed meanwhile.
+            # Closing a copy of a file's descriptor would drop the process's lock on that file.
+            if not stat.S_ISSOCK(os.fstat(int(name)).st_mode):
+                continue
+            with socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM) as found:
+                listens = found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if listens and found.getsockname()[1:2] == (port,):
+                    found.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 
 def _wait_for_store(address: str) -> None:
