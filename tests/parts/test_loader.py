@@ -3,6 +3,9 @@ import dataclasses
 import gc
 import os
 import random
+import signal
+import sys
+import tempfile
 
 import numpy as np
 import psutil
@@ -276,3 +279,20 @@ def test_loading_never_shows_in_the_callers_numpy_draws(actions):
 
     loader = Loader(range(2), 1, collate_fn=lambda _: np.random.normal())
     assert draws(lambda: list(loader)) == draws(lambda: None)
+
+
+def leaving_workers_behind(kit, killed):
+    sys.modules["tempfile"].tempdir = os.environ["TMPDIR"]
+    loader = onward.Loader([kit.tensor([1.0])] * 8, 2, num_workers=1)
+    list(loader)
+    if killed:
+        os.kill(os.getpid(), signal.SIGKILL)
+    globals()["kept"] = loader
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_workers_leave_no_scratch_folder(killed):
+    with tempfile.TemporaryDirectory() as scratch:  # A short path, since it will hold a socket.
+        job = launch(leaving_workers_behind, env={"TMPDIR": scratch}, killed=killed).wait()
+        wait_for(lambda: not job.survivors())
+        assert (job.statuses, os.listdir(scratch)) == ([-9 * killed], [])

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -106,13 +107,16 @@ def blocked_for_workers() -> Iterator[None]:
 
 def obey_only(owner: int, worker: int) -> None:
     """In a worker: end when `owner` says so or has died. Ignoring TERM would hang its exit."""
-    parent = os.getppid()
+    parent, config = os.getppid(), vars(multiprocessing.current_process())["_config"]
+    inherited = config.get("tempdir")
 
     def listen() -> None:
         while os.getppid() == parent:
             sent = signal.sigtimedwait(ENDING, 0.2)
             if sent and sent.si_signo == signal.SIGTERM and sent.si_pid == owner:
                 break
+        if config.get("tempdir") != inherited:  # Made for sharing tensors. An exit would remove it.
+            shutil.rmtree(config["tempdir"], ignore_errors=True)
         os._exit(0)
 
     if hasattr(signal, "sigtimedwait"):
