@@ -260,6 +260,18 @@ def test_gradients_that_add_up_over_steps_move_between_ranks(shard):
         np.testing.assert_allclose(weights[name], value, atol=1e-5)
 
 
+def sharded_on_an_old_torch(kit):
+    from torch.distributed.fsdp import fully_shard
+
+    kit.lib.__version__ = type(kit.lib.__version__)("2.8.0")
+    with onward.start(dir="run") as run:
+        run.parallel(fully_shard(kit.net()))
+
+
+def test_fsdp_on_the_cpu_is_refused_where_torch_gets_its_gradients_wrong():
+    assert "FSDP needs torch 2.13" in launch(sharded_on_an_old_torch, 2).wait().output
+
+
 def streaming(kit, stateful, workers=0, sharded=False, declared=None, **settings):
     class Shuffled:
         def __iter__(self):

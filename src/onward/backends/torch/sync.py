@@ -1,5 +1,6 @@
 """The `Sync` protocol for PyTorch."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -8,6 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from onward.backends.torch.training import bare
 from onward.ground.errors import OnwardError
+
+# The run syncs the buffers. Later versions of torch have renamed the option.
+_OPTIONS = inspect.signature(DistributedDataParallel).parameters
+_OWN_BUFFERS: dict[str, Any] = {
+    "forward_sync_buffers" if "forward_sync_buffers" in _OPTIONS else "broadcast_buffers": False
+}
 
 
 def reached(loss: Tensor) -> set[int] | None:
@@ -41,6 +48,11 @@ def is_sharded(model: nn.Module) -> bool:
         raise OnwardError(
             "Only parts of this model are sharded. Call `fully_shard` on the whole too."
         )
+    if torch.__version__ < "2.13" and all(p.is_cpu for p in model.parameters()):
+        raise OnwardError(
+            "On the CPU, FSDP needs torch 2.13 or later: in 2.8 it adds the ranks' gradients up, "
+            "where it should average them. Upgrade torch, or leave the model whole."
+        )
     return True
 
 
@@ -68,10 +80,7 @@ class _Reducer:
         # Without `find_unused_parameters` DDP rebuilds its buckets after a process's first step,
         # so a resumed run on three or more ranks would add in another order.
         self._ddp = DistributedDataParallel(
-            _Holder(bare(model)),
-            find_unused_parameters=True,
-            init_sync=False,
-            forward_sync_buffers=False,
+            _Holder(bare(model)), find_unused_parameters=True, init_sync=False, **_OWN_BUFFERS
         )
 
     def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
