@@ -296,3 +296,49 @@ def test_workers_leave_no_scratch_folder(killed):
         job = launch(leaving_workers_behind, env={"TMPDIR": scratch}, killed=killed).wait()
         wait_for(lambda: not job.survivors())
         assert (job.statuses, os.listdir(scratch)) == ([-9 * killed], [])
+
+
+def test_a_mix_of_mixes_keeps_all_proportions():
+    inner = onward.Mix([range(5), range(5, 10), range(10, 15)], [1, 0, 2])
+    [batch, *_] = Loader(onward.Mix([inner, range(15, 20)], [3, 1]), 8, collate_fn=list)
+    assert collections.Counter(n // 5 for n in batch) == {0: 2, 2: 4, 3: 2}
+
+
+def test_named_tuples_and_any_mapping_of_arrays_are_columns():
+    Pair, x = collections.namedtuple("Pair", "a b"), np.arange(3)
+    np.savez("data.npz", a=x, b=x)
+    [batch] = Loader(Pair(x, x), 3, shuffle=False)
+    assert (type(batch), batch.b.tolist()) == (Pair, [0, 1, 2])
+    for mapping in (np.load("data.npz"), collections.OrderedDict(a=x, b=x)):
+        [batch] = Loader(mapping, 3, shuffle=False)
+        assert batch["b"].tolist() == [0, 1, 2]
+    with pytest.raises(OnwardError, match="read as columns"):
+        Loader((["a", "b", "c"], [0, 1, 2]), 1)
+
+
+def test_a_stream_is_cut_into_micro_batches_in_a_plain_pass():
+    class Numbers:
+        def __iter__(self):
+            return iter(range(7))
+
+    loader = Loader(Numbers(), 4, micro_batch_size=2, collate_fn=list)
+    assert list(loader) == [[0, 1], [2, 3], [4, 5], [6]]
+
+
+class ByEpoch:
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+def test_cycle_tells_the_epoch_to_a_dataset_in_workers(torch_kit):
+    batches = onward.cycle(Loader(ByEpoch(), 1, num_workers=1, collate_fn=sum))
+    assert [next(batches) for _ in range(3)] == [0, 1, 2]
+    batches.loader.close()

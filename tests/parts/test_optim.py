@@ -115,3 +115,10 @@ def test_paddles_lamb_spares_biases_and_a_wrapping_optimizer_is_refused(kit):
     }
     with pytest.raises(onward.OnwardError, match="wraps another"), onward.start() as run:
         run.track(optimizer=kit.lib.incubate.LookAhead(kit.optimizer("SGD", net.parameters(), 0.1)))
+
+
+def test_a_rate_of_zero_gives_no_ratio_to_keep(torch_kit):
+    first, second = ({"params": [torch_kit.parameter([1.0])]} for _ in range(2))
+    optimizer = torch_kit.optimizer("SGD", [first, {**second, "lr": 1e-5}], 0.0)
+    with pytest.raises(onward.OnwardError, match="peak rate"):
+        onward.set_lr(optimizer, 1e-3)

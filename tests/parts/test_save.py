@@ -115,3 +115,10 @@ def test_a_refused_state_leaves_the_old_file_and_files_follow_the_umask():
         with pytest.raises(CheckpointError, match=expected):
             onward.save("a", state)
     assert (onward.load("a"), os.listdir(), Path("a").stat().st_mode & 0o777) == (1, ["a"], 0o640)
+
+
+def test_a_url_is_not_taken_for_a_folder():
+    for call in (lambda url: onward.save(url, {}), onward.load, onward.MetricLog):
+        with pytest.raises(onward.OnwardError, match="not a URL"):
+            call("memory://bucket/file")
+    assert not os.listdir()

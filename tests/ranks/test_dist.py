@@ -159,3 +159,11 @@ def test_ranks_exit_cleanly_every_time(write):
     script = "import onward, toys, torch\ntoys.train(toys.Kit('torch'), epochs=1, fresh=True)"
     for _ in range(6):
         assert "terminate" not in Job([write("clean.py", script)], 3).succeed().output
+
+
+def test_each_result_can_be_changed_in_place_on_its_own(torch_kit):
+    counts = dist.sum({"a": torch_kit.tensor(2.0), "b": torch_kit.tensor(0.0)})
+    loss = (x := torch_kit.tensor(1.0, grad=True)) * counts["a"]
+    counts["b"].clamp_(min=1)
+    loss.backward()
+    assert (x.grad, counts["b"]) == (2, 1)

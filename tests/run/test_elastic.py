@@ -1,6 +1,7 @@
 """Any number of ranks, the same run."""
 
 import ast
+import contextlib
 import os
 import random
 
@@ -369,3 +370,35 @@ def test_a_stream_is_evaluated_once_and_shared_in_plain_iteration():
         (everything, [[0, 1], [4, 5]]),
         (everything, [[2, 3], [6, 7]]),
     ]
+
+
+class ShuffledInPlace:
+    def __init__(self):
+        self.numbers = list(range(10))
+
+    def __iter__(self):
+        random.shuffle(self.numbers)
+        yield from self.numbers
+
+
+def with_a_shuffle_buffer():
+    table = pytest.importorskip("datasets").Dataset.from_dict({"x": list(range(30))})
+    return table.to_iterable_dataset(num_shards=3).shuffle(seed=0, buffer_size=10)
+
+
+@pytest.mark.parametrize("make", [ShuffledInPlace, with_a_shuffle_buffer])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_with_state_that_it_does_not_tell_resumes_by_replay(torch_kit, make, workers):
+    def script(workers, **settings):
+        with contextlib.suppress(SystemExit), onward.start(**settings) as run:
+            loader = onward.Loader(make(), 4, num_workers=workers, collate_fn=str)
+            for total in (4, 10):
+                for step in run.steps(loader, steps=total):
+                    run.log(samples="".join(step))
+            with pytest.raises(OnwardError, match="second dataset object"):
+                run.evaluate("train", loader)
+        return onward.open_run(run.dir).metrics
+
+    for step in (3, 6, None):
+        rows = script(workers, dir="run", stop_at=step)
+    assert (rows, len(rows)) == (script(0, dir="unbroken"), 10)

@@ -73,3 +73,12 @@ def test_torchmetrics_sees_each_sample_once():
     scores, labels = rng.random(37), rng.integers(2, size=37)
     results = launch(with_torchmetrics, 2, scores=scores, labels=labels).results()
     assert results == [pytest.approx(roc_auc_score(labels, scores))] * 2
+
+
+def counting_batches():
+    with onward.start(dir="run") as run, run.evaluate("test", onward.Loader(range(5), 64)) as test:
+        return sum(1 for _ in test)
+
+
+def test_each_rank_gets_a_batch_of_a_small_set():
+    assert all(launch(counting_batches, 3).results())

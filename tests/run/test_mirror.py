@@ -186,3 +186,16 @@ def test_of_two_jobs_with_their_own_disks_the_later_has_the_mirror():
     assert "not up to date: a job that started on second at" in first.wait().output
     assert hosts(Path("m/run").absolute().as_uri()) == ["first", "first", "second", "second"]
     assert (hosts("first/run"), first.statuses) == (["first"] * 4, [1])
+
+
+def test_a_launch_that_is_refused_leaves_the_mirror_alone():
+    def script(name):
+        with onward.start(dir="run", mirror="copies") as run:
+            run.track(**{name: {}})
+            list(run.steps(steps=1))
+
+    script("a")
+    before = Path("copies/run/run.json").read_text()
+    with pytest.raises(OnwardError, match="`b` is tracked"):
+        script("b")
+    assert Path("copies/run/run.json").read_text() == before

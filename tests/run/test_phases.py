@@ -317,3 +317,49 @@ def resizing():
 def test_an_evaluations_workers_see_a_dataset_that_changed_between_loops():
     launch(resizing).succeed()
     assert [row["test/x"] for row in onward.open_run("run").metrics] == [1, 2]
+
+
+def fine_tuning(kit, **settings):
+    """Goes back to the best, wraps it, and skips a stage. It gives what it saw on the way."""
+    with onward.start(best="max score", keep=1, **settings) as run:
+        body, data, seen = kit.net(norm=False), Loader(toys.arrays(), 20), []
+        run.track(body=body)
+
+        def train(model, total, skip=False):
+            run.track(optimizer=(optimizer := kit.optimizer("SGD", model.parameters(), 0.1)))
+            seen.append(kit.bits(body))
+            for step in run.steps(data, steps=total):
+                if skip:
+                    break
+                for x, y in step:
+                    step.backward(kit.loss(model, x, y))
+                kit.update(optimizer)
+                run.log(score=[1, 2, 0, 3, 4, 5][step.index])
+
+        train(body, 3)
+        seen[:] = [onward.open_run(run.dir).load(step="best", body=body)]
+        run.track(whole=(whole := kit.nn.Sequential(body, kit.nn.Linear(3, 3))))
+        train(whole, 5, skip=True)
+        kit.fill(body[0].bias, 0.0)
+        train(whole, 6)
+    return seen, kit.bits(whole)
+
+
+def test_between_loops_the_best_and_what_is_newly_tracked_are_as_they_were_then(kit):
+    unbroken = fine_tuning(kit, dir="unbroken")
+    for step in (3, 4, 5):
+        with pytest.raises(SystemExit):
+            fine_tuning(kit, dir="run", stop_at=step)
+    assert (fine_tuning(kit, dir="run"), unbroken[0][0]) == (unbroken, 2)
+
+
+def test_a_freeze_between_loops_that_the_script_now_has_holds(torch_kit):
+    def script(frozen, **settings):
+        with contextlib.suppress(SystemExit), onward.start(dir="run", **settings) as run:
+            run.track(model=(model := torch_kit.net()))
+            list(run.steps(steps=1))
+            torch_kit.freeze(model[0].bias, frozen)
+            list(run.steps(steps=3))
+        return model[0].bias.requires_grad
+
+    assert (script(False, stop_at=2), script(True)) == (True, False)

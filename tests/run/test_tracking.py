@@ -234,6 +234,26 @@ def test_modes_that_the_script_now_sets_up_differently_are_the_scripts(torch_kit
     assert script(4) == ([True, False], False)
 
 
+def test_gradients_left_over_are_no_bare_backward_and_do_not_hide_the_best(torch_kit):
+    def script(**settings):
+        with onward.start(best="max test/score", **settings) as run:
+            model = run.parallel(torch_kit.net())
+            optimizer = torch_kit.optimizer("SGD", model.parameters(), 0.1)
+            run.track(model=model, optimizers=[optimizer])
+            for step in run.steps(onward.Loader(toys.arrays(), 4, micro_batch_size=2), steps=3):
+                list(step)  # A first pass with no gradients, as GradCache makes.
+                optimizer.zero_grad()
+                for x, y in step:
+                    step.backward(torch_kit.loss(model, x, y))
+                optimizer.step()
+            optimizer.zero_grad()
+            with run.evaluate("test", onward.Loader([0], 1)) as evaluation:
+                evaluation.log(score=1)
+        return torch_kit.bits(model), onward.open_run(run.dir).load(step="best")
+
+    assert resumed(script, 2) == script(dir="unbroken")
+
+
 def held_group(torch, model, optimizer):
     group = optimizer.param_groups[0]
     return lambda step: group.update(lr=group["lr"] / 2)
@@ -250,6 +270,23 @@ def added_group(torch, model, optimizer):
     return lambda step: step or (model[0].requires_grad_(), optimizer.add_param_group(group))
 
 
+def flat_gradients(torch, model, optimizer):
+    flat = torch.zeros(51)
+    model[3].weight.grad, model[3].bias.grad = flat[:48].view(3, 16), flat[48:]
+    optimizer.zero_grad = lambda: None
+    return lambda step: flat.mul_(0.5)
+
+
+def wide_gradients(torch, model, optimizer):
+    if not hasattr(model[3].bias, "grad_dtype"):
+        pytest.skip("in this torch, a gradient has its parameter's type")
+    model.unused = torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
+    model.unused.grad_dtype, model.unused.grad = torch.float32, torch.full([1], 1.001)
+    optimizer.add_param_group({"params": [model.unused]})
+    optimizer.step = optimizer.zero_grad = lambda: None
+    return lambda step: model[3].bias.data.add_(model.unused.grad.mul_(1.001))
+
+
 def quantized(torch, model, optimizer):
     model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
     torch.ao.quantization.prepare_qat(model, inplace=True)
@@ -257,7 +294,9 @@ def quantized(torch, model, optimizer):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("habit", [held_group, held_rate, added_group, quantized])
+@pytest.mark.parametrize(
+    "habit", [held_group, held_rate, added_group, flat_gradients, wide_gradients, quantized]
+)
 def test_habits_of_torch_scripts_resume_to_the_same_bits(torch_kit, habit):
     def script(**settings):
         with onward.start(**settings) as run:

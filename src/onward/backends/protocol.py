@@ -128,6 +128,9 @@ class Training(Protocol):
 
     def gradient(self, parameter: Tensor) -> Tensor | None: ...
 
+    def new_gradient(self, parameter: Tensor) -> Tensor:
+        """Of the right shape, type and layout, with any values."""
+
     def set_gradient(self, parameter: Tensor, gradient: Tensor | None) -> None: ...
 
     def sparse_parts(self, gradient: Tensor) -> dict[str, Any]:
@@ -174,6 +177,9 @@ class Data(Protocol):
 
     def subset(self, dataset: Any) -> tuple[Any, Sequence[int]] | None:
         """The dataset and the indices of a plain `Subset`."""
+
+    def hide_worker(self) -> None:
+        """From now on, code in this process is not told that it is in a worker."""
 
     def workers(
         self,

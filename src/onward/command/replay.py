@@ -31,12 +31,12 @@ def _prepare(run: StoredRun, folder: Path, step: int, attempt: int) -> int:
             shutil.copytree(checkpoint.path, folder / "checkpoints" / manifest.folder_name(step))
         return checkpoint.manifest
 
-    for end in {*manifest.loop_ends(copy(start))} - {start} if start else ():
-        if end in run.checkpoints:
-            copy(end)
+    for earlier in manifest.on_the_way(copy(start)) - {start} if start else ():
+        if earlier in run.checkpoints:
+            copy(earlier)
     attempts = run.opened_with["attempts"]
-    parsed = bool(attempts[attempt - 1].get("parsed"))
-    for name in [stored.CONFIG, stored.PARSED][: 1 + parsed]:
+    parsed = attempts[attempt - 1].get("parsed")
+    for name in [stored.CONFIG, stored.PARSED][: 2 if parsed else 1]:
         stem = Path(name).stem
         later = (f"code/{stem}.until-attempt-{n}.yaml" for n in range(attempt, len(attempts)))
         (folder / name).parent.mkdir(exist_ok=True)

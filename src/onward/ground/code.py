@@ -71,7 +71,11 @@ def attributes_named() -> set[str] | None:
 
     named = set()
     for name in own_modules({}):
-        for node in ast.walk(ast.parse((project_root() / name).read_bytes())):
+        try:
+            tree = ast.parse((project_root() / name).read_bytes())
+        except (OSError, SyntaxError, ValueError):  # It is being edited.
+            return None
+        for node in ast.walk(tree):
             if isinstance(node, ast.Attribute):
                 named.add(node.attr)
             elif isinstance(node, ast.Name) and node.id in _REFLECTION:

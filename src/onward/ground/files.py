@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from onward.ground.errors import OnwardError
+
 
 def sync(path: Path) -> None:
     """Wait until a file's content, or a folder's list of names, is on the disk."""
@@ -46,3 +48,10 @@ def unused(path: Path) -> Path:
         number += 1
         candidate = path.with_name(f"{path.name}-{number}")
     return candidate
+
+
+def local(path: str | os.PathLike[str], taker: str) -> Path:
+    """A path that the user gave. As a path, a URL would quietly become a folder here."""
+    if "://" in os.fspath(path):
+        raise OnwardError(f"`{taker}` takes a path, not a URL. For a run's files, set `mirror`.")
+    return Path(path).expanduser()

@@ -134,7 +134,7 @@ def _on_host(own: dict[Name, Any]) -> tuple[dict[Name, Any], dict[Name, _Form]]:
 
 
 def _make_tensors(results: dict[Name, Any], forms: dict[Name, _Form], own: dict[Name, Any]) -> None:
-    """Single values of one kind are made, and sent to their device, together."""
+    """Single values of one kind are converted, and sent to their device, together."""
     batches: dict[Any, list[Name]] = {}
     for name, form in forms.items():
         like, result = own.get(name), results[name]
@@ -146,5 +146,11 @@ def _make_tensors(results: dict[Name, Any], forms: dict[Name, _Form], own: dict[
         if array.dtype.kind == "f" and form.dtype != "float64":
             array = array.astype(np.float32)
         ops = backends.tensors_named(form.framework)
-        made = ops.from_numpy(array) if device is None else ops.move(ops.from_numpy(array), device)
-        results.update(zip(names, [made] if form.shape else made, strict=True))
+        # Each result has memory and a version of its own, as the script may change it in place.
+        if device is None:
+            each = [array] if form.shape else [array[n, ...] for n in range(len(names))]
+            results.update(zip(names, map(ops.from_numpy, each), strict=True))
+        else:
+            moved = ops.move(ops.from_numpy(array), device)
+            each = [moved] if form.shape else [ops.cast(x, ops.dtype(x)) for x in moved]
+            results.update(zip(names, each, strict=True))

@@ -104,8 +104,6 @@ class Attempt:
         journal.update()
         (self.folder / STOP_FILE).unlink(missing_ok=True)
         (self.folder / "media").mkdir(exist_ok=True)
-        if claim.remote is not None:
-            self.mirror = Mirror(journal, claim.remote, claim.mirrored, self.check_lock)
 
     def accept_changes(self) -> None:
         """The run takes on this attempt's config and code, once its checkpoint is known to fit."""
@@ -118,15 +116,18 @@ class Attempt:
         }
         configs = stored.to_store(secrets, self._invocation.tree)
         provenance.record_inputs(self.folder, len(journal.attempts), configs, secrets)
-        journal.attempts[-1]["parsed"] = stored.PARSED in configs
+        parsed = stored.PARSED in configs and stored.checksum(configs[stored.CONFIG])
+        journal.attempts[-1]["parsed"] = parsed
         journal.update(
             identity=dataclasses.asdict(claim.identity),
             weights=secrets.scrub(str(claim.weights)) if claim.weights else None,
             code=known | code.own_modules(known),
             references=secrets.references(self._invocation.references),
             removals=sorted({*journal.entries.get("removals", ()), *self._invocation.removals}),
-            parsed=stored.PARSED in configs,
+            parsed=parsed,
         )
+        if claim.remote is not None:  # Not earlier: a launch that is refused must not take it over.
+            self.mirror = Mirror(journal, claim.remote, claim.mirrored, self.check_lock)
 
     def check_lock(self) -> None:
         """Before each write to the run: raise if another job has taken its folder."""

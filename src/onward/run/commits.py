@@ -137,8 +137,11 @@ class Commits:
         saver.best = best or saver.best
         final = phase.end is not None or pause is not None
         wished = best or final or any(wish.save for wish in wishes)
-        # What the script did between two loops, it does again on a resume.
-        is_saved = entering and phase.end is None and saver.latest and saver.latest.step == step
+        # What the script did since the last loop's end, it does again on a resume, from that state.
+        latest = saver.latest.manifest if saver.latest and saver.latest.step == step else None
+        is_saved = latest and (
+            len(latest["phases"]) < len(self.phases) or (entering and phase.end is None)
+        )
         if wished and not is_saved:
             vetting.check_rates(self._context, self._keeper.objects)
             saver.save(step, self._position(), wait=final)

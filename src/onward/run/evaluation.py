@@ -74,6 +74,8 @@ class Evaluation:
         context, loader, ranks = self._context, self._loader, world.world_size()
         moment = f"evaluation/{self._name}/{context.log.step}"
         size = loader.micro_batch_size or -(-loader.batch_size // (1 if context.exact else ranks))
+        if not context.exact and ranks <= loader.samples <= size * (ranks - 1):
+            size = loader.samples // ranks  # Some of torchmetrics crashes on a rank with no batch.
         progress = Progress(self._name, 0, -(-loader.samples // size) or None)
         batches = loader.once(
             self._name, size, context.accelerator is not None, context.in_lockstep

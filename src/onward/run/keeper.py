@@ -14,7 +14,7 @@ from onward.parts.checkpoints.record import Record
 from onward.parts.checkpoints.store import Checkpoint, Store
 from onward.parts.checkpoints.weights import Weights
 from onward.ranks import exchange, world
-from onward.run import vetting
+from onward.run import sources, vetting
 from onward.run.context import Context
 
 logger = logging.getLogger("onward")
@@ -31,15 +31,14 @@ class Keeper:
         self.watched: dict[str, list[str]] = checkpoint.manifest["watched"] if checkpoint else {}
         self._context, self._weights = context, weights
         self._declared: dict[int, Any] = {}
-        # Each object's modes and its number of parameter groups, as its first loop found them.
-        self._first: dict[str, tuple[Modes, int]] = {}
+        # Each object's modes and its numbers of parameter groups, as the latest loop found them.
+        self._first: dict[str, tuple[Modes, list[int]]] = {}
         self._revisited = False
         self._optimized: list[Any] = []  # In the last loop.
         self._as_tracked: dict[str, str] | None = None if checkpoint else {}
         self._shared_disk = all(exchange.gather(checkpoint is None or checkpoint.is_here()))
 
     def track(self, objects: dict[str, Any], in_earlier_loop: bool) -> None:
-        again = [name for name, thing in self._things().items() if objects.get(name) is thing]
         for name, thing in objects.items():
             alike = [
                 other for other in self.objects if other != name and other.lower() == name.lower()
@@ -49,8 +48,7 @@ class Keeper:
                     f"`{name}` names a file, so it must be an identifier, and differ from the "
                     "other tracked names by more than its case."
                 )
-            if name not in again:
-                self._first.pop(name, None)
+            self._first.pop(name, None)
             (tracked := Tracked(name, thing, self._declared)).flat()  # Or it is refused now.
             self.objects[name] = tracked
         for name in objects:
@@ -62,7 +60,7 @@ class Keeper:
                     f"{listed(self.checkpoint.kinds)}.{nearest(name, self.checkpoint.kinds)} "
                     "To start a new run from its weights, use --weights."
                 )
-            elif not (self._revisited and name in again):
+            elif not self._revisited:  # Between loops, the script must see what it saw then.
                 # It may not fit yet. The start of the loop then restores it.
                 grown = name in self.checkpoint.manifest.get("groups", ())
                 with contextlib.suppress(*[CheckpointError] * (in_earlier_loop or grown)):
@@ -121,22 +119,29 @@ class Keeper:
         ]
         return sorted({name for names in exchange.gather(own) for name in names})
 
+    def has_weights_of(self, checkpoint: Checkpoint) -> bool:
+        """Whether a score that is taken now is that of `checkpoint`. All ranks must call."""
+        models = [name for name in self.objects if self.watched.get(name)]
+        others = [n for n, t in self.objects.items() if t.kind not in ("optimizer", "scheduler")]
+        return set(self.differing_from(checkpoint)).isdisjoint(models or others)
+
     def note_set_up(self) -> None:
         """A loop begins, replayed or not."""
-        for name, thing in self._things().items():
-            if name not in self._first:
-                self._first[name] = modes_of(thing), groups.count_in(thing)
+        self._first = {
+            name: (modes_of(thing), groups.counts_in(thing))
+            for name, thing in self._things().items()
+        }
         optimizers = list(members(list(self._things().values()), "optimizer"))
         self._optimized = gradients.clear_newcomers(optimizers, self._optimized)
 
     def beside_state(self) -> dict[str, Any]:
         """For a manifest: what the loops may have changed, and no `state_dict` holds."""
         found: dict[str, Any] = {"modes": {}, "groups": {}, "watched": dict(self.watched)}
-        for name, (first, count) in self._first.items():
+        for name, (first, counts) in self._first.items():
             now = modes_of(thing := self.objects[name].thing)
             if any((*first.values(), *now.values())):
                 found["modes"][name] = {"first": first, "now": now}
-            if groups.count_in(thing) > count:
+            if groups.counts_in(thing) != counts:
                 found["groups"][name] = groups.groups_of(thing, self._things())
         return found
 
@@ -149,8 +154,11 @@ class Keeper:
         latest, self._revisited = self.checkpoint, True
         assert latest is not None
         then = latest if step == latest.step else exchange.decided_by_main(lambda: self._at(step))
-        # One of a later loop, which took no step or stands in for a lost one, may not fit yet.
-        self._go_to(then, strict=len(then.manifest["phases"]) == number + 1)
+        sources.replayed_until[latest.path.parent] = step
+        # A loop that took no step has the checkpoint of the one before. That of a later loop stands
+        # in for a lost one, and may not fit yet.
+        if (loops := len(then.manifest["phases"])) > number:
+            self._go_to(then, strict=loops == number + 1)
 
     def _at(self, step: int) -> Checkpoint:
         assert self.checkpoint is not None
@@ -170,6 +178,7 @@ class Keeper:
 
     def enter(self) -> None:
         """A loop begins that is not being replayed. All ranks must call."""
+        sources.replayed_until.clear()
         if self.checkpoint is not None:
             self._come_back(self.checkpoint)
         if self._weights is not None and not self._weights.used:

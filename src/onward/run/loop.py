@@ -41,7 +41,7 @@ class Loop:
         self._probe = Probe.asked_for(context, keeper)
         self._entered = 0
         self._evaluations: collections.Counter[str] = collections.Counter()
-        self._streams: list[Any] = []
+        self.streams: list[Any] = []
         context.log.step = context.watch.step = self.commits.step
         context.log.hold_back()
         if keeper.checkpoint is None:
@@ -125,9 +125,9 @@ class Loop:
         context, keeper, commits, number = self._context, self._keeper, self.commits, self._entered
         context.seed = Seeder(context.seed.seed)  # For a framework that was imported since.
         replayed, self._entered = self.in_earlier_loop, number + 1
-        if loader is not None and loader.stream is not None and loader.stream not in self._streams:
-            self._streams.append(loader.stream)
-            keeper.track({f"_stream{len(self._streams)}": loader.stream.position}, replayed)
+        if loader is not None and loader.stream is not None and loader.stream not in self.streams:
+            self.streams.append(loader.stream)
+            keeper.track({f"_stream{len(self.streams)}": loader.stream.position}, replayed)
         keeper.note_set_up()
         stored = commits.phases[number] if number < len(commits.phases) else None
         if number and stored is not None:  # What the script wished for on its way here, it has had.
@@ -140,13 +140,15 @@ class Loop:
             keeper.enter()
             return None
         phase = phases.plan(loader, steps, epochs, commits.phases[:number], stored, context.exact)
+        best = commits.saver.best["step"] if commits.saver.best else None
+        phase.best_before = stored.best_before if stored else best
         if self._probe is not None:
             self._probe.adjust(phase)
         position = keeper.checkpoint and keeper.checkpoint.manifest["metrics"]
         keeper.enter()
+        self._attempt.accept_changes()
         if position:
             self._open_metrics(position)
-        self._attempt.accept_changes()
         commits.flush(replaying=False)
         commits.phases[number:] = [phase]
         self._attempt.note(steps=max(phase.total, commits.step))

@@ -28,6 +28,7 @@ class Phase:
     per_epoch: int  # 0 if there are no epochs.
     micro_batches: list[int]
     end: int | None = None  # Set when the loop has ended, maybe early.
+    best_before: int | None = None  # The step that was the best when it began.
 
     def epoch_of(self, step: int) -> int:
         return (step + self.offset) // self.per_epoch if self.per_epoch else self.first_epoch

@@ -152,6 +152,11 @@ class Run:
             raise OnwardError(
                 "`run.evaluate` was called inside the micro-batch loop. Call it after."
             )
+        if any(each.dataset is getattr(loader, "dataset", None) for each in self._loop.streams):
+            raise OnwardError(
+                "This is the stream that is being trained on, and an evaluation could move its "
+                "position. Make a second dataset object to evaluate."
+            )
         if self._loop.current is None:
             self._end_evaluation_workers()
         evaluation = Evaluation(

@@ -167,7 +167,7 @@ class Saver:
     def mark_best(self, best: dict[str, Any]) -> None:
         """A score that came after its step's checkpoint. All ranks must call."""
         latest = self.latest
-        if latest is None or latest.step != best["step"] or self._keeper.differing_from(latest):
+        if latest is None or latest.step != best["step"] or not self._keeper.has_weights_of(latest):
             return  # It is the score of weights that no checkpoint has.
         self.best = best
         if world.is_main():

@@ -15,6 +15,10 @@ from onward.parts.checkpoints.weights import Weights
 
 Which = int | str | None
 
+# While this process replays a run, by its `checkpoints` folder: the step that the replay is at. The
+# script must find the same "best" and "last" as it did then.
+replayed_until: dict[Path, int] = {}
+
 
 def chosen_step(
     where: object, steps: list[int], read: Callable[[int], Manifest], which: Which
@@ -44,6 +48,8 @@ def checkpoint_at(place: Path | str, which: Which = None) -> Iterator[Checkpoint
         folder = Path(place)
         if not (folder / manifests.NAME).exists():
             steps = manifests.steps_in(parent := folder / "checkpoints")
+            for replayed, until in replayed_until.items():
+                steps = [n for n in steps if n <= until or parent.resolve() != replayed.resolve()]
             step = chosen_step(
                 place, steps, lambda n: manifests.read(parent / manifests.folder_name(n)), which
             )

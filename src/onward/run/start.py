@@ -29,13 +29,13 @@ from onward.parts.sync.replicas import Replicas
 from onward.ranks import exchange, seeding, world
 from onward.ranks.board import Board
 from onward.ranks.logs import Logs, chosen_level
+from onward.run import sources
 from onward.run.attempt import Attempt
 from onward.run.claim import Claim, claim
 from onward.run.context import Context
 from onward.run.keeper import Keeper
 from onward.run.loop import Loop
 from onward.run.run import Run
-from onward.run.sources import weights_at
 
 logger = logging.getLogger("onward")
 
@@ -111,6 +111,7 @@ def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) ->
         undo.callback(replicas.close)
         accelerator = device if backend.devices.is_accelerator(device) else None
         environment |= backend.devices.environment(device)
+    undo.callback(sources.replayed_until.clear)
     seeding.run_seed = seed
     undo.callback(setattr, seeding, "run_seed", None)
     context = Context(
@@ -126,7 +127,7 @@ def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) ->
     )
     context.log.scrub_with(secrets.scrub)
     keeper = Keeper(
-        context, checkpoint, weights_at(weights) if weights and not checkpoint else None
+        context, checkpoint, sources.weights_at(weights) if weights and not checkpoint else None
     )
     attempt.record_start(checkpoint.step if checkpoint else 0, environment)
     if settings.tensorboard and world.is_main() and not settings.eval_only:

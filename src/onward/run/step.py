@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from onward import backends
 from onward.ground.errors import OnwardError
 from onward.parts.checkpoints.objects import weights_of
 from onward.parts.data import split
@@ -15,6 +16,13 @@ from onward.ranks import exchange, world
 from onward.ranks.seeding import generators_kept
 from onward.run.context import Context
 from onward.run.phase import Phase
+
+
+def _size(gradient: Any) -> float:
+    """Of this rank's part. A sparse one counts as there, and no more."""
+    if (ops := backends.tensors_of(gradient)) is None or not ops.is_dense(gradient):
+        return float(gradient is not None)
+    return float(ops.cast((ops.shard(gradient) or [gradient])[0], "float32").abs().sum())
 
 
 class Feed:
@@ -30,6 +38,8 @@ class Feed:
         # If not, a rank's own gradient is the whole step's, however the script gets it.
         self.is_divided = len(sizes) > 1 or context.exact
         self.saw_backward = False
+        # A resume, or an earlier loop, may have left gradients that are nobody's mistake.
+        self.gradients_before = self.gradient_sizes() if self.is_divided else []
         self.batches = self._open(loader, range(first, phase.total))
 
     def _open(self, loader: Loader | None, steps: range) -> Generator[Any, None, None]:
@@ -57,6 +67,12 @@ class Feed:
                     yield indices[cut], f"load/{step}/{number}"
 
         return loader.read(jobs(), pin=self.context.accelerator is not None)
+
+    def gradient_sizes(self) -> list[float]:
+        training = self.context.backend and self.context.backend.training
+        weights = (p for model in self.context.models for p in weights_of(model))
+        gradients = [training.gradient(p) for p in weights] if training else []
+        return [_size(each) for each in gradients]
 
     def close(self) -> None:
         self.progress.close()
@@ -215,11 +231,8 @@ class Step:
             )
 
     def _refuse_bare_backward(self) -> None:
-        context = self._feed.context
-        training = context.backend and context.backend.training
-        weights = (p for model in context.models for p in weights_of(model))
-        gradients = [training.gradient(p) for p in weights] if training else []
-        if any(gradient is not None and bool(gradient.abs().sum() > 0) for gradient in gradients):
+        sizes = zip(self._feed.gradient_sizes(), self._feed.gradients_before, strict=False)
+        if any(now > 0 and now != before for now, before in sizes):
             raise OnwardError(
                 "There are gradients, but `step.backward` was never called, so they are not those "
                 "of the whole batch. Write `step.backward(loss)` in place of `loss.backward()`."

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import random
 import re
 import subprocess
 import sys
@@ -289,3 +290,30 @@ with onward.start(config):
     assert re.findall("set (.*), which the script never read", output) == (
         [] if "asdict" in use else ["`inner.unused`"]
     )
+
+
+@dataclasses.dataclass
+class Filled:
+    seed: int = -1
+    lr: float | None = None
+    key: str = "a-long-key"
+    api_key: str = ""
+
+    def __post_init__(self):
+        self.seed = random.SystemRandom().getrandbits(31) if self.seed < 0 else self.seed
+        self.lr, self.api_key = 2 * (self.lr or 0.1), self.key
+
+
+def test_a_drawn_seed_is_kept_and_an_edit_of_a_derived_config_is_refused():
+    onward.start(first := parse_args(Filled, ["--dir=run"])).close()
+    assert parse_args(Filled, ["--resume=run"]) == first
+    assert "a-long-key" not in Path("run/code/parsed.yaml").read_text()
+    Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("0.2", "0.5"))
+    with pytest.raises(ConfigError, match="was edited.*pass key=value"):
+        parse_args(Filled, ["--resume=run"])
+
+
+def test_a_key_that_was_added_again_can_be_removed_again():
+    for words in (["--dir=run", "~a"], ["--resume=run", "+a=2"], ["--resume=run", "~a"]):
+        onward.start(config := parse_args({"a": 1}, words)).close()
+    assert config == parse_args({"a": 1}, words) == {}

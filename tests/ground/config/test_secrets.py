@@ -124,7 +124,8 @@ def test_other_spellings_stay_out_and_are_named(config, capsys):
 
 
 def with_literals():
-    password: str = "SECRET-annotated"
+    password: str = "SECRET-with spaces"
+    password = os.environ.get("UNSET", "SECRET-fallback")
     os.environ["HF_TOKEN"] = "SECRET-item"
     del os.environ["HF_TOKEN"]
     config = onward.parse_args({"api_key": "SECRET-default", "pad_token": "<pad>"})
@@ -135,4 +136,4 @@ def with_literals():
 def test_secrets_in_the_script_stay_out_even_if_the_run_never_saw_them():
     launch(with_literals, 1, "none", argv=["api_key=another-one"]).succeed()
     stored = Path("run/code/with_literals.py").read_text()
-    assert stored == re.sub(r"SECRET-\w+", "???", Path("with_literals.py").read_text())
+    assert stored == re.sub(r"SECRET-[\w ]+", "???", Path("with_literals.py").read_text())

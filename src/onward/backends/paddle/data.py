@@ -21,6 +21,10 @@ def subset(dataset: Any) -> tuple[Any, Sequence[int]] | None:
     return (dataset.dataset, dataset.indices) if type(dataset) is paddle.io.Subset else None
 
 
+def hide_worker() -> None:
+    paddle.io.dataloader.worker._worker_info = None
+
+
 class _Jobs(paddle.io.Dataset):  # type: ignore[misc]
     """Hands a batch over as a flat list, since Paddle's loader would reshape it."""
 

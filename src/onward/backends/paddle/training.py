@@ -148,6 +148,10 @@ def gradient(parameter: Tensor) -> Tensor | None:
     return parameter._grad_ivar()
 
 
+def new_gradient(parameter: Tensor) -> Tensor:
+    return tensors.cast(parameter, tensors.dtype(parameter))
+
+
 def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
     if gradient is None:
         parameter.clear_gradient(False)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, _utils
 
 
 def columns(dataset: Any) -> tuple[torch.Tensor, ...] | None:
@@ -16,6 +16,10 @@ def columns(dataset: Any) -> tuple[torch.Tensor, ...] | None:
 
 def subset(dataset: Any) -> tuple[Any, Sequence[int]] | None:
     return (dataset.dataset, dataset.indices) if type(dataset) is Subset else None
+
+
+def hide_worker() -> None:
+    _utils.worker._worker_info = None
 
 
 class _Jobs(Dataset[Any]):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from onward.backends.protocol import Kind
+from onward.ground.errors import OnwardError
 
 DECAY_KEYS: tuple[str, ...] = ("weight_decay",)
 
@@ -121,9 +122,13 @@ def gradient(parameter: Tensor) -> Tensor | None:
     return parameter.grad
 
 
+def new_gradient(parameter: Tensor) -> Tensor:
+    return torch.empty_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
+
+
 def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
-    if gradient is not None and not parameter.is_contiguous():  # Fused optimizers need its layout.
-        gradient = torch.empty_like(parameter).copy_(gradient)
+    if gradient is not None and gradient is not parameter.grad and not parameter.is_contiguous():
+        gradient = new_gradient(parameter).copy_(gradient)  # Fused optimizers need its layout.
     parameter.grad = gradient
 
 
@@ -167,6 +172,11 @@ def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
     bases = [group["base_lr"] for group in groups]
     if "reference_lr" not in groups[0]:  # Once, since a rate that is a tensor is changed in place.
         own = float(optimizer.defaults.get("lr", 0))
+        if "lr" in optimizer.defaults and not own and own in bases and any(bases):
+            raise OnwardError(
+                f"The optimizer was made with a rate of 0, and its groups have {bases}, so they "
+                "have no ratios to keep. Make it with the schedule's peak rate."
+            )
         groups[0]["reference_lr"] = own if own and own in bases else next(filter(None, bases), 0)
     reference = groups[0]["reference_lr"]
     for group, base in zip(groups, bases, strict=True):

@@ -227,7 +227,10 @@ def _resumed(folder: Path | str, written: Section, words: _Words, named: list[Pa
     journal = stored_journal(folder)
     tree = config_to_resume(folder, journal, written)
     # The same command may come again, and a second `~layers.0` would remove a second layer.
-    words.edits = [edit for edit in words.edits if edit[0] not in journal.get("removals", ())]
+    keys = (path[:n] for path, _, _ in leaves(tree) for n in range(1, len(path) + 1))
+    back_again = {f"~{dotted(path)}" for path in keys if isinstance(path[-1], str)}
+    done = set(journal.get("removals", ())) - back_again
+    words.edits = [edit for edit in words.edits if edit[0] not in done]
     used = {Path(word).name for attempt in journal["attempts"] for word in attempt["command"]}
     if new := [path for path in named if path.name not in used]:
         theirs, ours = (flat(resolve(each, strict=False)) for each in (written, tree))

@@ -22,8 +22,10 @@ _IN_URL = re.compile(
     re.IGNORECASE,
 )
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,80})["']?[ \t]*[:=][ \t]*["']?([^\s"',{}\[\]]+)""")
-_LITERAL = re.compile(  # In Python: `password = "a"`, `password: str = "a"` or `"password": "a"`.
-    r"""(?<![\w-])([\w-]{1,80})["']?\]?(?:: ?str[\w |]*)?[ \t]*[:=][ \t]*["']([^\s"'{}]+)(?=["'])"""
+# In Python: `password: str = "a"`, `"password": "a"` or `password = os.getenv("NAME", "a")`.
+_LITERAL = re.compile(
+    r"""(?<![\w-])([\w-]{1,80})["']?\]?(?:: ?str[\w |]*)?[ \t]*[:=][ \t]*"""
+    r"""(?:[\w.]*(?:environ\.get|getenv)\(["']\w+["'], *)?["']([^\n"'{}]+)(?=["'])"""
 )
 _DEFAULT = re.compile(r"""\$\{oc\.env:\w+, *["']?([^"'${}]+)["']?\}""")
 _SHORTEST = 6  # A shorter secret is hidden under its own key, but not searched for elsewhere.
@@ -46,10 +48,11 @@ def is_secret(key: Any, value: Any) -> bool:
 class Secrets:
     """The secrets of one config, and of the environment that it may have taken them from."""
 
-    def __init__(self, tree: Section) -> None:
+    def __init__(self, tree: Section, others: "Secrets | None" = None) -> None:
+        """The secrets of `others` may stand in this tree under innocent keys."""
         self._tree = tree
         found = {value for name, value in os.environ.items() if is_secret(name, value)}
-        self._own: set[str] = set()
+        self._own: set[str] = set(others._own if others else ())
         for path, value, origin in leaves(tree):
             if _under_secret_key(path, value):
                 self._own.add(str(value))

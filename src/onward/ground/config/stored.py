@@ -1,6 +1,7 @@
 """The config that a run stores, and making it one that overrides can work on again."""
 
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ _FOR_ONE_LAUNCH = ("resume", "fresh", "eval_only", "stop_at")
 def to_store(used: Secrets, parsed: Section | None) -> dict[str, str]:
     """The text of `CONFIG` and, if it differs, of `PARSED`."""
     config = used.storable()
-    given = config if parsed is None else _filled(Secrets(parsed).storable(), config)
+    given = config if parsed is None else _filled(Secrets(parsed, used).storable(), config)
     trees = {CONFIG: config, **({} if given == config else {PARSED: given})}
     for tree in trees.values():
         for name in _FOR_ONE_LAUNCH:
@@ -30,11 +31,17 @@ def to_store(used: Secrets, parsed: Section | None) -> dict[str, str]:
     return {name: to_yaml(tree) for name, tree in trees.items()}
 
 
-def _filled(given: Any, used: Any) -> Any:
-    """What the script put in for None, such as a random seed, it might not choose again."""
+def _filled(given: Any, used: Any, key: Any = "") -> Any:
+    """A seed or a name that the script filled in, it might not choose again."""
     if isinstance(given, dict) and isinstance(used, dict):
-        return {key: _filled(value, used.get(key)) for key, value in given.items()}
-    return used if given is None else given
+        return {key: _filled(value, used.get(key), key) for key, value in given.items()}
+    if "seed" in str(key).lower() and type(used) is int:
+        return used if given is None or (type(given) is int and given < 0) else given
+    return used if given in (None, "") and isinstance(used, str) else given
+
+
+def checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='backslashreplace')):08x}"
 
 
 def _read(run: Path | str, name: str) -> str:
@@ -63,7 +70,13 @@ def stored_journal(run: Path | str) -> dict[str, Any]:
 
 def config_to_resume(run: Path | str, journal: dict[str, Any], written: Section) -> Section:
     """`written` is what the script's own files give now, which may hold the secrets."""
-    tree = stored_config(run, PARSED if journal.get("parsed") else CONFIG)
+    # With `PARSED`, the journal has the checksum of what the script made of it.
+    if (made := journal.get("parsed")) and made != checksum(_read(run, CONFIG)):
+        raise ConfigError(
+            f"{run}/{CONFIG} was edited, but the script derives it from {PARSED}, so that would "
+            "have no effect. Undo the edit, and pass key=value instead."
+        )
+    tree = stored_config(run, PARSED if made else CONFIG)
     _restore_secrets(tree, written)
     # With its references back, an override reaches the values that were derived from it.
     references = journal["references"]

@@ -68,11 +68,12 @@ def read(checkpoint: Path) -> Manifest:
         raise DamageError(f"{checkpoint / NAME} is missing.") from None
 
 
-def loop_ends(manifest: Manifest) -> list[int]:
-    """The steps at which the earlier loops ended. A resume goes through their checkpoints."""
-    return [phase["start"] for phase in manifest["phases"][1:]]
+def on_the_way(manifest: Manifest) -> set[int]:
+    """The steps whose checkpoints a resume comes by: each earlier loop's last, and its best."""
+    steps = ((phase["start"], phase.get("best_before")) for phase in manifest["phases"][1:])
+    return {step for pair in steps for step in pair if step is not None}
 
 
 def needed_by(manifest: Manifest) -> list[int]:
     """The steps whose checkpoints are kept beside this one, however old they are."""
-    return [*loop_ends(manifest), *([manifest["best"]["step"]] if manifest["best"] else [])]
+    return [*on_the_way(manifest), *([manifest["best"]["step"]] if manifest["best"] else [])]

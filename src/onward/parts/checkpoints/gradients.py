@@ -39,7 +39,11 @@ def put_back(optimizer: Any, state: dict[str, Any]) -> None:
             training.set_sparse_gradient(parameter, saved)
             continue
         if number in present:
-            gradient = ops.cast(parameter, ops.dtype(parameter)).zero_()
+            # In place if it can be, since the script may have made it a view of its own buffer.
+            gradient = training.gradient(parameter)
+            if gradient is None or not ops.is_dense(gradient):
+                gradient = training.new_gradient(parameter)
+            gradient.zero_()
             if saved is not None:
                 whole = not isinstance(saved, shards.Pieces) and not shards.is_sharded(parameter)
                 ops.assign([gradient], [saved if whole else shards.fitted(saved, parameter)])

@@ -9,8 +9,12 @@ from onward.parts.checkpoints.objects import members
 Groups = list[list[str | None]]  # Each parameter by its name among the tracked models.
 
 
-def count_in(thing: Any) -> int:
-    return len(thing.param_groups) if hasattr(thing, "add_param_group") else 0
+def _optimizers(thing: Any) -> list[Any]:
+    return [each for each in members(thing, "optimizer") if hasattr(each, "add_param_group")]
+
+
+def counts_in(thing: Any) -> list[int]:
+    return [len(optimizer.param_groups) for optimizer in _optimizers(thing)]
 
 
 def _parameters(things: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,14 +28,19 @@ def _parameters(things: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def groups_of(optimizer: Any, things: Mapping[str, Any]) -> Groups:
+def groups_of(thing: Any, things: Mapping[str, Any]) -> list[Groups]:
     names = {id(parameter): name for name, parameter in _parameters(things).items()}
-    return [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+    return [
+        [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+        for optimizer in _optimizers(thing)
+    ]
 
 
-def add_missing(optimizer: Any, saved: Groups, things: Mapping[str, Any]) -> None:
-    """Their hyperparameters come with the optimizer's state."""
+def add_missing(thing: Any, saved: list[Groups], things: Mapping[str, Any]) -> None:
+    """Their hyperparameters, and any names, come with the optimizer's state."""
     parameters = _parameters(things)
-    for names in saved[count_in(optimizer) :]:
-        found = [parameters[name] for name in names if name in parameters]
-        optimizer.add_param_group({"params": found})
+    for optimizer, groups in zip(_optimizers(thing), saved, strict=False):
+        for names in groups[len(optimizer.param_groups) :]:
+            found = {name: parameters[name] for name in names if name in parameters}
+            named = "param_names" in optimizer.param_groups[0]
+            optimizer.add_param_group({"params": list(found.items() if named else found.values())})

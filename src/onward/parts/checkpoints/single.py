@@ -1,12 +1,11 @@
 """`save` and `load`: one tree of state in one file."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from onward import backends
 from onward.ground.errors import CheckpointError
-from onward.ground.files import replacing
+from onward.ground.files import local, replacing
 from onward.parts.checkpoints.record import Record
 
 
@@ -18,7 +17,7 @@ def save(path: str | os.PathLike[str], state: Any) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError("`save` takes the path first and the state second.")
-    target, record = Path(path).expanduser(), Record.of(state, "state")
+    target, record = local(path, "save"), Record.of(state, "state")
     if record.is_sharded:
         raise CheckpointError(
             "This state is sharded over the ranks. Gather it, or `track` it in a run."
@@ -43,6 +42,6 @@ def load(path: str | os.PathLike[str], *, framework: str | None = None) -> Any:
         raise CheckpointError(f"`framework` is {framework!r}. It takes torch, paddle or numpy.")
     ops = backends.tensors_named(framework) if framework else backends.current_tensors()
     try:
-        return Record.read(Path(path).expanduser()).state(ops)
+        return Record.read(local(path, "load")).state(ops)
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None

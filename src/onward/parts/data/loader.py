@@ -96,6 +96,8 @@ class Loader:
             return orders.custom(function, self.samples, self.batch_size)
         if isinstance(self.dataset, orders.Mix):
             return self.dataset.order(self.batch_size)
+        if isinstance(self._source.dataset, orders.Mix):
+            raise OnwardError("A subset of a `Mix` has no proportions. Mix subsets instead.")
         return orders.Epochs(self.samples, self.batch_size, len(self), self.shuffle)
 
     @property
@@ -121,9 +123,12 @@ class Loader:
         if not self._continues:
             self.epoch, self._done = self.epoch + 1, 0
         self._continues = False
+        if hasattr(self.dataset, "set_epoch"):  # Workers would keep their copy of the last epoch's.
+            self.close()
         if self.stream is not None:
             whole_only = self.drop_last or world.is_distributed()  # Unequal counts would hang.
-            return self.stream.plain(self.epoch, self.batch_size, whole_only, self.seed)
+            most = self.micro_batch_size or self.batch_size
+            return self.stream.plain(self.epoch, self.batch_size, most, whole_only, self.seed)
         return self._pass(self.epoch, self._done)
 
     def _pass(self, epoch: int, done: int) -> Iterator[Any]:

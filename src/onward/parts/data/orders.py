@@ -11,6 +11,7 @@ from onward.backends.protocol import Array
 from onward.ground.errors import OnwardError
 from onward.ground.order import permute
 from onward.parts.data.source import samples_of, unwrapped
+from onward.parts.data.stream import is_stream
 
 Order = Callable[[int, int], Array]  # From a position and a seed to a full batch of indices.
 
@@ -94,11 +95,23 @@ class Mix:
     """
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float]) -> None:
-        self.parts = [unwrapped(dataset) for dataset in datasets]
+        self.parts: list[tuple[Any, Array | None]] = []
+        self._weights: list[Fraction] = []
+        checked = _checked(weights, len(datasets), "datasets").tolist()
+        for dataset, weight in zip(datasets, map(Fraction, checked), strict=True):
+            if isinstance(dataset, Mix):
+                self.parts += dataset.parts
+                self._weights += [weight * w / sum(dataset._weights) for w in dataset._weights]
+            elif is_stream(dataset):
+                raise OnwardError(
+                    "`Mix` takes datasets with a length. Interleave streams yourself."
+                )
+            else:
+                self.parts.append(unwrapped(dataset))
+                self._weights.append(weight)
         self._lengths = [len(dataset if kept is None else kept) for dataset, kept in self.parts]
         if not all(self._lengths):
             raise OnwardError(f"A dataset in this mix is empty: the lengths are {self._lengths}.")
-        self._weights = [Fraction(w) for w in _checked(weights, len(datasets), "datasets").tolist()]
         self._starts = np.cumsum([0, *self._lengths])
 
     def __len__(self) -> int:

@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import functools
+import operator
 import os
-from collections.abc import Callable, Generator, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,15 @@ Job = tuple[Array, str]  # The indices, and the moment that seeds their loading.
 class Columns:
     """Arrays of equal length, whose rows are the samples."""
 
-    def __init__(self, arrays: Sequence[Any], names: list[Any] | None, bare: bool = False) -> None:
+    def __init__(self, arrays: Sequence[Any], names: list[Any] | None, kind: Any = tuple) -> None:
+        """Without `names`, a row is a `kind` of tuple; or if that is None, the one array's row."""
         lengths = [int(array.shape[0]) if len(array.shape) else 0 for array in arrays]
         if len(set(lengths)) > 1:
             raise OnwardError(f"The dataset's arrays have different lengths: {lengths}.")
         self.arrays = arrays
         self._names = names
-        self.is_tuple = names is None and not bare
+        self._make = getattr(kind, "_make", tuple) if kind else operator.itemgetter(0)
+        self.is_tuple = names is None and self._make is tuple
 
     def __len__(self) -> int:
         return int(self.arrays[0].shape[0])
@@ -39,7 +42,7 @@ class Columns:
     def shaped(self, values: list[Any]) -> Any:
         if self._names is not None:
             return dict(zip(self._names, values, strict=True))
-        return tuple(values) if self.is_tuple else values[0]
+        return self._make(values)
 
 
 def unwrapped(dataset: Any) -> tuple[Any, Array | None]:
@@ -52,13 +55,16 @@ def unwrapped(dataset: Any) -> tuple[Any, Array | None]:
         if columns := backend.data.columns(dataset):
             return Columns(columns, None), kept
     if backends.tensors_of(dataset):
-        return Columns([dataset], None, bare=True), kept
-    if type(dataset) in (tuple, dict) and dataset:
-        arrays = list(dataset.values() if isinstance(dataset, dict) else dataset)
-        names = list(dataset) if isinstance(dataset, dict) else None
+        return Columns([dataset], None, None), kept
+    if hasattr(dataset, "iloc"):
+        raise OnwardError("A data frame is not a dataset. Pass a dict of its columns' arrays.")
+    named = isinstance(dataset, Mapping) and 0 not in dataset
+    if (named or isinstance(dataset, tuple)) and len(dataset):
+        arrays = list(dataset.values() if named else dataset)
         if all(map(backends.tensors_of, arrays)):
-            return Columns(arrays, names), kept
-        if any(map(backends.tensors_of, arrays)) or (names and 0 not in names):
+            return Columns(arrays, list(dataset) if named else None, type(dataset)), kept
+        lists = all(isinstance(each, list) for each in arrays)
+        if named or lists or any(map(backends.tensors_of, arrays)):
             raise OnwardError(
                 "A tuple or dict is read as columns, so each member must be an array or a tensor. "
                 "Convert the others with `numpy.asarray`, or pass a list of samples."

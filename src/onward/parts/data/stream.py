@@ -29,12 +29,22 @@ def is_stream(dataset: Any) -> bool:
     return True
 
 
+def _has_shuffle_buffer(source: Any) -> bool:
+    """Hugging Face's streams leave that out of their state, and would lose the samples in it."""
+    inner = [getattr(source, name, None) for name in ("_ex_iterable", "ex_iterable")]
+    inner += getattr(source, "ex_iterables", ())
+    return type(source).__name__.startswith("BufferShuffled") or any(
+        _has_shuffle_buffer(each) for each in inner if each is not None
+    )
+
+
 class Stream:
     def __init__(self, dataset: Any, collate_fn: Collate | None, sharded: bool) -> None:
         self.dataset, self.sharded = dataset, sharded
         self._collate_fn = collate_fn
         # As of the last step that was handed out. A run tracks it.
-        self.position: dict[str, Any] = {"epoch": 0, "taken": 0, "state": None}
+        self.position: dict[str, Any] = {"epoch": 0, "taken": 0, "steps": 0, "state": None}
+        self._last: _Reader | None = None  # That of the last loop.
 
     def _reader(self, seed: int, epoch: int, name: str = "") -> "_Reader":
         collate = self._collate_fn or backends.current_tensors().collate
@@ -57,14 +67,18 @@ class Stream:
             else split.slices(sizes)[own.start : own.stop]
         )
         count = cuts[-1].stop if self.sharded else sum(sizes)
-        reader = self._reader(seed, self.position["epoch"])
+        reader, replay = self._last, 0
+        # It goes on if it was in this process. A worker's had its own copy of the dataset.
+        if reader is None or reader.steps != self.position["steps"]:
+            reader = self._last = self._reader(seed, 0)
+            if self.position["state"] is None:
+                # From the very start, since an epoch may leave the dataset shuffled for the next.
+                replay = self.position["steps"]
+            else:
+                reader.resume(self.position)
         reader.to_sketch = min(sizes) if self.sharded else count
-        taken, state = self.position["taken"], self.position["state"]
-        # A replay takes the same blocks as the first time, since each was seeded by its place.
-        replay = [taken % count, *[count] * (taken // count)] if taken and state is None else []
-        reader.resume(0 if replay else taken, state)
         jobs = itertools.chain(
-            ((size, []) for size in replay),
+            itertools.repeat((count, []), replay),
             (
                 (count, [(cut, f"load/{step}/{n}") for cut, n in zip(cuts, own, strict=True)])
                 for step in steps
@@ -73,9 +87,9 @@ class Stream:
         # One worker at most, so that the order does not depend on how a dataset splits among them.
         loaded = batches(reader.read, jobs, min(workers, 1))
         try:
-            for number in range(len(replay)):
+            for number in range(replay):
                 next(loaded)
-                replayed(number + 1, len(replay))
+                replayed(number + 1, replay)
             for micro_batches, position, sketch in loaded:
                 if sketch is not None:
                     self._check_ranks(sketch)
@@ -110,18 +124,28 @@ class Stream:
                 batch = reader.collate(samples, f"load/{name}/{number}")
             yield number * ranks + rank if self.sharded else number, len(samples), batch
 
-    def plain(self, epoch: int, batch_size: int, whole_only: bool, seed: int) -> Iterator[Any]:
+    def plain(
+        self, epoch: int, batch_size: int, most: int, whole_only: bool, seed: int
+    ) -> Iterator[Any]:
+        """This rank's share of each batch, in pieces of at `most` that many samples."""
         reader = self._reader(seed, epoch, "plain")
         own = split.dealt(batch_size, world.rank(), world.world_size())
         count, first = (len(own), 0) if self.sharded else (batch_size, own.start)
+        largest = -(-batch_size // world.world_size())  # All ranks must have equally many pieces.
+        cuts = split.slices(split.even(len(own), -(-largest // most)), first)
         for number in itertools.count():
             with generators_kept():
                 samples = reader.take(count)
                 if len(samples) < (count if whole_only else 1):
                     return
-                moment = f"load/plain/{epoch}/{number}/{own.start}"
-                batch = reader.collate(samples[first : first + len(own)], moment)
-            yield batch
+                pieces = [
+                    reader.collate(
+                        samples[cut], f"load/plain/{epoch}/{number}/{own.start}/{cut.start}"
+                    )
+                    for cut in cuts
+                    if samples[cut]
+                ]
+            yield from pieces
 
 
 class _Reader:
@@ -132,17 +156,22 @@ class _Reader:
     ) -> None:
         self._dataset, self._collate, self._seeder, self._key = dataset, collate, seeder, key
         self._epoch, self._taken = epoch, 0
+        self.steps = 0
+        self._stateful = hasattr(dataset, "state_dict") and not _has_shuffle_buffer(dataset)
         self._state: Any = None
         self._samples: Iterator[Any] | None = None
         self.to_sketch = 0  # How many of the next samples to compare with other ranks'.
 
-    def resume(self, taken: int, state: Any) -> None:
-        self._taken, self._state = taken, copy.deepcopy(state)
+    def resume(self, position: dict[str, Any]) -> None:
+        self._epoch, self._taken, self.steps = (position[k] for k in ("epoch", "taken", "steps"))
+        self._state = copy.deepcopy(position["state"])
 
     def take(self, count: int) -> list[Any]:
         """Fewer than `count` at the end of the epoch."""
         self._seeder(f"stream/{self._key}/{self._epoch}/{self._taken}")
         if self._samples is None:
+            for backend in backends.imported():  # Or the dataset might read otherwise in a worker.
+                backend.data.hide_worker()
             if hasattr(self._dataset, "set_epoch"):
                 self._dataset.set_epoch(self._epoch)
             if self._state is not None:
@@ -165,11 +194,11 @@ class _Reader:
                 raise OnwardError(f"The dataset gave no samples in epoch {self._epoch}.")
             self._epoch, self._taken, self._samples = self._epoch + 1, 0, None
             samples += self.take(count - len(samples))
+        self.steps += 1
         if not cuts:
             return None
-        stateful = hasattr(self._dataset, "state_dict")
-        state = copy.deepcopy(self._dataset.state_dict()) if stateful else None
+        state = copy.deepcopy(self._dataset.state_dict()) if self._stateful else None
         sketch = fingerprint(samples[: self.to_sketch]) if self.to_sketch else None
         self.to_sketch = 0
-        position = {"epoch": self._epoch, "taken": self._taken, "state": state}
+        position = {"epoch": self._epoch, "taken": self._taken, "steps": self.steps, "state": state}
         return [self.collate(samples[cut], moment) for cut, moment in cuts], position, sketch

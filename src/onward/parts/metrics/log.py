@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onward.ground import at_exit
+from onward.ground import at_exit, files
 from onward.ground.errors import OnwardError
 from onward.ground.folder.metrics import Row, cut_back, encode_rows
 from onward.parts.metrics.columns import Columns, Declared
@@ -57,7 +57,7 @@ class MetricLog(Recorder):
         self._exchange = Exchange()
         self._path: Path | None = None
         if path is not None:
-            self.open(Path(path))
+            self.open(files.local(path, "MetricLog"))
             at_exit.register(self._at_exit)
 
     def declare(self, columns: Declared) -> None:
