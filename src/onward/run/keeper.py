@@ -5,13 +5,13 @@ import logging
 from typing import Any
 
 from onward import backends
-from onward.ground.errors import CheckpointError, DamageError, OnwardError, listed, nearest
+from onward.ground.errors import CheckpointError, OnwardError, listed, nearest
 from onward.parts.checkpoints import gradients, groups
 from onward.parts.checkpoints.finite import not_finite
-from onward.parts.checkpoints.modes import Modes, modes_of, switch_to
+from onward.parts.checkpoints.modes import Modes
 from onward.parts.checkpoints.objects import Tracked, identity_of, members, weights_of
 from onward.parts.checkpoints.record import Record
-from onward.parts.checkpoints.store import Checkpoint, Store
+from onward.parts.checkpoints.store import Checkpoint
 from onward.parts.checkpoints.weights import Weights
 from onward.ranks import exchange, world
 from onward.run import sources, vetting
@@ -128,8 +128,7 @@ class Keeper:
     def note_set_up(self) -> None:
         """A loop begins, replayed or not."""
         self._first = {
-            name: (modes_of(thing), groups.counts_in(thing))
-            for name, thing in self._things().items()
+            name: (Modes(thing), groups.counts_in(thing)) for name, thing in self._things().items()
         }
         optimizers = list(members(list(self._things().values()), "optimizer"))
         self._optimized = gradients.clear_newcomers(optimizers, self._optimized)
@@ -137,10 +136,10 @@ class Keeper:
     def beside_state(self) -> dict[str, Any]:
         """For a manifest: what the loops may have changed, and no `state_dict` holds."""
         found: dict[str, Any] = {"modes": {}, "groups": {}, "watched": dict(self.watched)}
-        for name, (first, counts) in self._first.items():
-            now = modes_of(thing := self.objects[name].thing)
-            if any((*first.values(), *now.values())):
-                found["modes"][name] = {"first": first, "now": now}
+        for name, (modes, counts) in self._first.items():
+            thing = self.objects[name].thing
+            if state := modes.state():
+                found["modes"][name] = state
             if groups.counts_in(thing) != counts:
                 found["groups"][name] = groups.groups_of(thing, self._things())
         return found
@@ -153,28 +152,13 @@ class Keeper:
         """
         latest, self._revisited = self.checkpoint, True
         assert latest is not None
-        then = latest if step == latest.step else exchange.decided_by_main(lambda: self._at(step))
+        accept = bool(self._context.settings.resume)
+        then = exchange.decided_by_main(lambda: sources.end_of_loop(latest, step, accept))
         sources.replayed_until[latest.path.parent] = step
         # A loop that took no step has the checkpoint of the one before. That of a later loop stands
         # in for a lost one, and may not fit yet.
         if (loops := len(then.manifest["phases"])) > number:
             self._go_to(then, strict=loops == number + 1)
-
-    def _at(self, step: int) -> Checkpoint:
-        assert self.checkpoint is not None
-        try:
-            checkpoint = Checkpoint.open(Store(self.checkpoint.path.parent).path(step))
-            checkpoint.verify()
-        except DamageError as error:
-            problem = (
-                f"{error} It was the end of a loop. Without it, the code after that loop sees the "
-                f"state of step {self.checkpoint.step}, also in any file that it saves."
-            )
-            if not self._context.settings.resume:
-                raise DamageError(f"{problem} Put it back, or accept that with --resume.") from None
-            logger.warning("%s", problem)
-            return self.checkpoint
-        return checkpoint
 
     def enter(self) -> None:
         """A loop begins that is not being replayed. All ranks must call."""
@@ -224,11 +208,9 @@ class Keeper:
     def _go_to(self, checkpoint: Checkpoint, *, strict: bool) -> None:
         """The script has run its set-up again, and the checkpoint holds the effect of that."""
         things, manifest = self._things(), checkpoint.manifest
-        for name, (first, _) in self._first.items():
+        for name, (modes, _) in self._first.items():
             # Before the weights, since some layers rewrite theirs when their mode changes.
-            plain: Modes = {switch: [] for switch in first}
-            then = manifest.get("modes", {}).get(name, {"first": plain, "now": plain})
-            switch_to(things[name], then["now"], then["first"], first)
+            modes.restore(manifest.get("modes", {}).get(name))
             if strict and (saved := manifest.get("groups", {}).get(name)):
                 groups.add_missing(things[name], saved, things)
 

@@ -1,6 +1,7 @@
 """Checkpoints and weights by path or by URL."""
 
 import contextlib
+import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -69,6 +70,25 @@ def checkpoint_at(place: Path | str, which: Which = None) -> Iterator[Checkpoint
         except FileNotFoundError as error:
             raise DamageError(f"A file of step {step} is missing at that URL.") from error
         yield Checkpoint.open(Path(scratch, "checkpoints", manifests.folder_name(step)))
+
+
+def end_of_loop(latest: Checkpoint, step: int, accept_loss: bool) -> Checkpoint:
+    """The verified checkpoint with which an earlier loop of the `latest` one's run ended."""
+    if step == latest.step:
+        return latest
+    try:
+        checkpoint = Checkpoint.open(latest.path.with_name(manifests.folder_name(step)))
+        checkpoint.verify()
+    except DamageError as error:
+        problem = (
+            f"{error} It was the end of a loop. Without it, the code after that loop sees the "
+            f"state of step {latest.step}, also in any file that it saves."
+        )
+        if not accept_loss:
+            raise DamageError(f"{problem} Put it back, or accept that with --resume.") from None
+        logging.getLogger("onward").warning("%s", problem)
+        return latest
+    return checkpoint
 
 
 def weights_at(place: Path | str) -> Weights:

@@ -1,7 +1,6 @@
 """What `parse_args` learned besides the config's values, kept for `start`."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 from onward.ground import code
@@ -48,13 +47,6 @@ def remember(config: Any, invocation: Invocation, *, from_command_line: bool) ->
         _of_instances[id(config)] = config, invocation  # Held, so that the id is not reused.
     if from_command_line:
         _of_process[:] = [invocation]
-
-
-def pass_on(sources: Iterable[Any], copy: Any) -> None:
-    """A config that is made of a parsed one was asked for in the same way."""
-    for source in sources:
-        if isinstance(source, Config) and "_invocation" in vars(source):
-            vars(copy).setdefault("_invocation", vars(source)["_invocation"])
 
 
 def invocation_of(config: Any) -> Invocation:

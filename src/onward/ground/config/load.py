@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from onward.ground.config.frozen import Config, path_of, thawed, tree_of
-from onward.ground.config.invocation import pass_on
 from onward.ground.config.layers import Layers
 from onward.ground.config.overrides import override
 from onward.ground.config.references import resolve
@@ -35,7 +34,9 @@ def merge(*mappings: Mapping[Any, Any]) -> Any:
         {'a': {'b': 1, 'c': [2]}}
     """
     merged = _like(mappings, _merged(*(_section(mapping, "merge") for mapping in mappings)))
-    pass_on(mappings, merged)
+    for source in mappings:  # What is made of a parsed config was asked for in the same way.
+        if isinstance(source, Config) and "_invocation" in vars(source):
+            vars(merged).setdefault("_invocation", vars(source)["_invocation"])
     return merged
 
 

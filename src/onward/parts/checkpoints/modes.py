@@ -8,43 +8,43 @@ from typing import Any
 from onward import backends
 from onward.parts.checkpoints.objects import members
 
-Modes = dict[str, list[str]]  # The names under "eval" and under "frozen".
+Names = dict[str, list[str]]  # Under "eval" and under "frozen".
 
 
-def _parts(thing: Any) -> dict[str, dict[str, tuple[Any, Any]]]:
-    """Each layer and each parameter by its name, with its framework's operations."""
-    found: dict[str, dict[str, tuple[Any, Any]]] = {"eval": {}, "frozen": {}}
-    for number, model in enumerate(members(thing, "model")):
-        ops = backends.owner_of_model(model, "track").training
-        for switch, named in (("eval", ops.layers(model)), ("frozen", ops.parameters(model))):
+class Modes:
+    """Those of the models in one tracked object, from the start of a loop on."""
+
+    def __init__(self, thing: Any) -> None:
+        self._parts: dict[str, dict[str, tuple[Any, Any]]] = {"eval": {}, "frozen": {}}
+        for number, model in enumerate(members(thing, "model")):
+            ops = backends.owner_of_model(model, "track").training
             prefix = f"{number}/" if number else ""
-            found[switch].update({prefix + name: (part, ops) for name, part in named.items()})
-    return found
+            for switch, named in (("eval", ops.layers(model)), ("frozen", ops.parameters(model))):
+                self._parts[switch].update({prefix + k: (part, ops) for k, part in named.items()})
+        self._first = self._now()
 
-
-def _is_off(switch: str, part: Any, ops: Any) -> bool:
-    return not (part.training if switch == "eval" else ops.is_trainable(part))
-
-
-def modes_of(thing: Any) -> Modes:
-    return {
-        switch: [name for name, part in named.items() if _is_off(switch, *part)]
-        for switch, named in _parts(thing).items()
-    }
-
-
-def switch_to(thing: Any, saved: Modes, first_then: Modes, first_now: Modes) -> None:
-    """Take on the `saved` modes, less those that the script now sets up differently."""
-    for switch, named in _parts(thing).items():
-        off, edited = set(saved[switch]), {*first_then[switch]} ^ {*first_now[switch]}
-        wanted = {
-            name: _is_off(switch, *part) if name in edited else name in off
-            for name, part in named.items()
+    def _now(self) -> Names:
+        layers, parameters = self._parts["eval"].items(), self._parts["frozen"].items()
+        return {
+            "eval": [name for name, (layer, _) in layers if not layer.training],
+            "frozen": [name for name, (each, ops) in parameters if not ops.is_trainable(each)],
         }
-        for name, (part, ops) in named.items():  # Parents first, since they set their children.
-            if _is_off(switch, part, ops) == wanted[name]:
-                continue
-            if switch == "frozen":
-                ops.set_trainable(part, not wanted[name])
-            else:
-                part.eval() if wanted[name] else part.train()
+
+    def state(self) -> dict[str, Names] | None:
+        """None if everything has trained all along."""
+        now = self._now()
+        is_any_off = any((*self._first.values(), *now.values()))
+        return {"first": self._first, "now": now} if is_any_off else None
+
+    def restore(self, state: dict[str, Names] | None) -> None:
+        """Less the modes that the script now sets up differently."""
+        now = self._now()
+        for switch, named in self._parts.items():
+            first, saved = (state[when][switch] if state else () for when in ("first", "now"))
+            edited = {*first} ^ {*self._first[switch]}
+            off = ({*saved} - edited) | ({*now[switch]} & edited)
+            for name, (part, ops) in named.items():  # Parents first, since they set their children.
+                if switch == "eval" and part.training == (name in off):
+                    part.eval() if part.training else part.train()
+                elif switch == "frozen" and ops.is_trainable(part) == (name in off):
+                    ops.set_trainable(part, name not in off)
