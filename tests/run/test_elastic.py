@@ -389,16 +389,22 @@ def with_a_shuffle_buffer():
 @pytest.mark.parametrize("make", [ShuffledInPlace, with_a_shuffle_buffer])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stream_with_state_that_it_does_not_tell_resumes_by_replay(torch_kit, make, workers):
+    workers_at_any_time = workers
+
     def script(workers, **settings):
         with contextlib.suppress(SystemExit), onward.start(**settings) as run:
             loader = onward.Loader(make(), 4, num_workers=workers, collate_fn=str)
             for total in (4, 10):
                 for step in run.steps(loader, steps=total):
                     run.log(samples="".join(step))
+                if hasattr(loader.dataset, "numbers") and not workers_at_any_time:
+                    loader.dataset.numbers = loader.dataset.numbers[:7]
             with pytest.raises(OnwardError, match="second dataset object"):
                 run.evaluate("train", loader)
+            with pytest.raises(OnwardError, match="through another Loader"):
+                list(run.steps(onward.Loader(loader.dataset, 8), steps=11))
         return onward.open_run(run.dir).metrics
 
-    for step in (3, 6, None):
+    for step in (3, 4, 6, None):
         rows = script(workers, dir="run", stop_at=step)
     assert (rows, len(rows)) == (script(0, dir="unbroken"), 10)

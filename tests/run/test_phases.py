@@ -363,3 +363,37 @@ def test_a_freeze_between_loops_that_the_script_now_has_holds(torch_kit):
         return model[0].bias.requires_grad
 
     assert (script(False, stop_at=2), script(True)) == (True, False)
+
+
+def distilling(kit, **settings):
+    import copy
+
+    with onward.start(**settings) as run:
+        for total in (2, 6):
+            model, nets = run.parallel(kit.net(norm=False)), {"teacher": kit.net(norm=False)}
+            optimizer = kit.optimizer("SGD", model.parameters(), 0.1)
+            run.track(model=model, optimizer=optimizer, nets=nets)
+            for step in run.steps(onward.Loader(toys.arrays(), 20), steps=total):
+                if step.index == 3:
+                    nets["teacher"] = copy.deepcopy(model)
+                    nets["teacher"].eval()
+                for x, _ in step:
+                    step.backward((model(x) - nets["teacher"](x).detach()).square().mean())
+                kit.update(optimizer)
+    return kit.bits(model)
+
+
+def test_a_model_can_be_replaced_between_loops_and_a_teacher_within_one(framework):
+    assert launch(distilling, 2, framework, dir="run", stop_at=4).wait().statuses == [75, 75]
+    unbroken = launch(distilling, 2, framework, dir="unbroken").results()
+    assert launch(distilling, 2, framework, dir="run").results() == unbroken
+
+
+def test_the_score_of_a_model_that_no_checkpoint_has_marks_none_as_the_best(torch_kit):
+    with onward.start(dir="run", best="max test/score") as run:
+        run.track(model=torch_kit.net())
+        list(run.steps(steps=1))
+        run.track(head=torch_kit.net())
+        with run.evaluate("test", Loader([0], 1)) as evaluation:
+            evaluation.log(score=1)
+    assert onward.open_run("run").journal()["best"] is None

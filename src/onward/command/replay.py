@@ -31,7 +31,7 @@ def _prepare(run: StoredRun, folder: Path, step: int, attempt: int) -> int:
             shutil.copytree(checkpoint.path, folder / "checkpoints" / manifest.folder_name(step))
         return checkpoint.manifest
 
-    for earlier in manifest.on_the_way(copy(start)) - {start} if start else ():
+    for earlier in manifest.needed_by(copy(start)) - {start} if start else ():
         if earlier in run.checkpoints:
             copy(earlier)
     attempts = run.opened_with["attempts"]

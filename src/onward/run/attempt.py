@@ -50,7 +50,7 @@ class Attempt:
         self.mirror: Mirror | None = None
         self.saved_step = 0
         self._accepted = False
-        self._was_finished = bool(self.journal and self.journal.entries["status"] == "finished")
+        self.was_finished = bool(self.journal and self.journal.entries["status"] == "finished")
         self.finish_writing: Callable[[float], None] = lambda seconds: None
         self._claim, self._settings, self._secrets, self._hosts = claim, settings, secrets, hosts
         self._invocation = invocation
@@ -205,7 +205,7 @@ class Attempt:
         with contextlib.suppress(*([] if status == "finished" else [OSError])):  # A full disk.
             self.note()
             self.journal.end(status, reason and self._secrets.scrub(reason), self.saved_step)
-            if self._was_finished and not self._accepted:  # A launch that was refused.
+            if self.was_finished and not self._accepted:  # A launch that was refused.
                 self.journal.update(status="finished", reason=None)
 
         def is_urgent() -> bool:

@@ -34,6 +34,7 @@ class Keeper:
         # Each object's modes and its numbers of parameter groups, as the latest loop found them.
         self._first: dict[str, tuple[Modes, list[int]]] = {}
         self._revisited = False
+        self._replaced: list[Any] = []  # Models whose names were tracked anew since the last loop.
         self._optimized: list[Any] = []  # In the last loop.
         self._as_tracked: dict[str, str] | None = None if checkpoint else {}
         self._shared_disk = all(exchange.gather(checkpoint is None or checkpoint.is_here()))
@@ -49,6 +50,8 @@ class Keeper:
                     "other tracked names by more than its case."
                 )
             self._first.pop(name, None)
+            if name in self.objects:
+                self._replaced += members(self.objects[name].thing, "model")
             (tracked := Tracked(name, thing, self._declared)).flat()  # Or it is refused now.
             self.objects[name] = tracked
         for name in objects:
@@ -121,7 +124,7 @@ class Keeper:
 
     def has_weights_of(self, checkpoint: Checkpoint) -> bool:
         """Whether a score that is taken now is that of `checkpoint`. All ranks must call."""
-        models = [name for name in self.objects if self.watched.get(name)]
+        models = [name for name, thing in self._things().items() if list(members(thing, "model"))]
         others = [n for n, t in self.objects.items() if t.kind not in ("optimizer", "scheduler")]
         return set(self.differing_from(checkpoint)).isdisjoint(models or others)
 
@@ -132,6 +135,12 @@ class Keeper:
         }
         optimizers = list(members(list(self._things().values()), "optimizer"))
         self._optimized = gradients.clear_newcomers(optimizers, self._optimized)
+        kept = [*self._optimized, *members(list(self._things().values()), "model")]
+        for model in self._replaced:
+            is_unused = {*map(id, kept)}.isdisjoint(map(id, [model, *weights_of(model)]))
+            if is_unused and self._context.replicas is not None:
+                self._context.replicas.remove(model)
+        self._replaced = []
 
     def beside_state(self) -> dict[str, Any]:
         """For a manifest: what the loops may have changed, and no `state_dict` holds."""

@@ -126,6 +126,11 @@ class Loop:
         context.seed = Seeder(context.seed.seed)  # For a framework that was imported since.
         replayed, self._entered = self.in_earlier_loop, number + 1
         if loader is not None and loader.stream is not None and loader.stream not in self.streams:
+            if any(each.dataset is loader.dataset for each in self.streams):
+                raise OnwardError(
+                    "An earlier loop has read this stream through another Loader, whose position "
+                    "this one does not have. Use that Loader again, or a new dataset object."
+                )
             self.streams.append(loader.stream)
             keeper.track({f"_stream{len(self.streams)}": loader.stream.position}, replayed)
         keeper.note_set_up()
@@ -134,6 +139,7 @@ class Loop:
             commits.wishes = Wishes()
         if replayed:
             keeper.revisit(number, commits.phases[number + 1].start)
+            self._catch_up(loader, commits.phases[number])
         if replayed or (commits.stopped and stored is None):
             return None
         if self._eval_only:
@@ -154,10 +160,19 @@ class Loop:
         self._attempt.note(steps=max(phase.total, commits.step))
         if stored is not None and (phase.end is not None or phase.total <= commits.step):
             phase.end = commits.step
+            self._catch_up(loader, phase)
             return None
         commits.stopped = None
         commits.reporter.samples_of = lambda step: phase.samples_of(loader, step)
         return phase
+
+    def _catch_up(self, loader: Loader | None, skipped: Phase) -> None:
+        """Read a skipped loop's part of a stream now, before the script changes the dataset."""
+        if loader is None or loader.stream is None or loader.num_workers or self._eval_only:
+            return
+        if not exchange.broadcast(self._attempt.was_finished):
+            with contextlib.closing(Feed(self._context, loader, skipped, skipped.total)) as feed:
+                list(feed.batches)
 
     def _leave(self, step: Step) -> None:
         """After `break`, end the phase here. Python would ignore what this raises, so it waits."""

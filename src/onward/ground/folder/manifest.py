@@ -68,12 +68,11 @@ def read(checkpoint: Path) -> Manifest:
         raise DamageError(f"{checkpoint / NAME} is missing.") from None
 
 
-def on_the_way(manifest: Manifest) -> set[int]:
-    """The steps whose checkpoints a resume comes by: each earlier loop's last, and its best."""
-    steps = ((phase["start"], phase.get("best_before")) for phase in manifest["phases"][1:])
-    return {step for pair in steps for step in pair if step is not None}
+def needed_by(manifest: Manifest) -> set[int]:
+    """The steps whose checkpoints are kept beside this one, however old they are.
 
-
-def needed_by(manifest: Manifest) -> list[int]:
-    """The steps whose checkpoints are kept beside this one, however old they are."""
-    return [*on_the_way(manifest), *([manifest["best"]["step"]] if manifest["best"] else [])]
+    They are the best, and those that a resume comes by: each earlier loop's last, and its best.
+    """
+    steps = [phase.get(key) for phase in manifest["phases"][1:] for key in ("start", "best_before")]
+    steps.append(manifest["best"] and manifest["best"]["step"])
+    return {step for step in steps if step is not None}

@@ -3,9 +3,11 @@
 A loop may switch them at one step, and a resume after that step does not come by there again.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from onward import backends
+from onward.backends.protocol import Training
 from onward.parts.checkpoints.objects import members
 
 Names = dict[str, list[str]]  # Under "eval" and under "frozen".
@@ -15,20 +17,22 @@ class Modes:
     """Those of the models in one tracked object, from the start of a loop on."""
 
     def __init__(self, thing: Any) -> None:
-        self._parts: dict[str, dict[str, tuple[Any, Any]]] = {"eval": {}, "frozen": {}}
-        for number, model in enumerate(members(thing, "model")):
-            ops = backends.owner_of_model(model, "track").training
-            prefix = f"{number}/" if number else ""
-            for switch, named in (("eval", ops.layers(model)), ("frozen", ops.parameters(model))):
-                self._parts[switch].update({prefix + k: (part, ops) for k, part in named.items()})
+        self._thing = thing
         self._first = self._now()
 
+    def _models(self) -> Iterator[tuple[str, Any, Training]]:
+        """Looked up each time, since a loop may replace a part."""
+        for number, model in enumerate(members(self._thing, "model")):
+            prefix = f"{number}/" if number else ""
+            yield prefix, model, backends.owner_of_model(model, "track").training
+
     def _now(self) -> Names:
-        layers, parameters = self._parts["eval"].items(), self._parts["frozen"].items()
-        return {
-            "eval": [name for name, (layer, _) in layers if not layer.training],
-            "frozen": [name for name, (each, ops) in parameters if not ops.is_trainable(each)],
-        }
+        off: Names = {"eval": [], "frozen": []}
+        for prefix, model, ops in self._models():
+            layers, parameters = ops.layers(model).items(), ops.parameters(model).items()
+            off["eval"] += [prefix + name for name, layer in layers if not layer.training]
+            off["frozen"] += [prefix + name for name, p in parameters if not ops.is_trainable(p)]
+        return off
 
     def state(self) -> dict[str, Names] | None:
         """None if everything has trained all along."""
@@ -38,13 +42,15 @@ class Modes:
 
     def restore(self, state: dict[str, Names] | None) -> None:
         """Less the modes that the script now sets up differently."""
-        now = self._now()
-        for switch, named in self._parts.items():
+        off = {}
+        for switch, now in self._now().items():
             first, saved = (state[when][switch] if state else () for when in ("first", "now"))
             edited = {*first} ^ {*self._first[switch]}
-            off = ({*saved} - edited) | ({*now[switch]} & edited)
-            for name, (part, ops) in named.items():  # Parents first, since they set their children.
-                if switch == "eval" and part.training == (name in off):
-                    part.eval() if part.training else part.train()
-                elif switch == "frozen" and ops.is_trainable(part) == (name in off):
-                    ops.set_trainable(part, name not in off)
+            off[switch] = ({*saved} - edited) | ({*now} & edited)
+        for prefix, model, ops in self._models():
+            for name, layer in ops.layers(model).items():  # A parent also sets its children.
+                if layer.training == (prefix + name in off["eval"]):
+                    layer.eval() if layer.training else layer.train()
+            for name, parameter in ops.parameters(model).items():
+                if (trainable := ops.is_trainable(parameter)) == (prefix + name in off["frozen"]):
+                    ops.set_trainable(parameter, not trainable)

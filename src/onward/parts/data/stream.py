@@ -67,15 +67,14 @@ class Stream:
             else split.slices(sizes)[own.start : own.stop]
         )
         count = cuts[-1].stop if self.sharded else sum(sizes)
-        reader, replay = self._last, 0
-        # It goes on if it was in this process. A worker's had its own copy of the dataset.
-        if reader is None or reader.steps != self.position["steps"]:
-            reader = self._last = self._reader(seed, 0)
-            if self.position["state"] is None:
-                # From the very start, since an epoch may leave the dataset shuffled for the next.
-                replay = self.position["steps"]
-            else:
-                reader.resume(self.position)
+        # A reader in this process goes on. One in a worker had its own copy of the dataset.
+        reader, replay = self._last or self._reader(seed, 0), 0
+        if self.position["state"] is None:
+            # From the very start, since an epoch may leave the dataset shuffled for the next.
+            replay = self.position["steps"] - reader.steps
+        elif reader.steps != self.position["steps"]:
+            (reader := self._reader(seed, 0)).resume(self.position)
+        self._last = reader
         reader.to_sketch = min(sizes) if self.sharded else count
         jobs = itertools.chain(
             itertools.repeat((count, []), replay),

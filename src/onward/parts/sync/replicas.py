@@ -48,6 +48,9 @@ class Replicas:
         whole = [] if self._replicas[-1].sharded else self._parameters(model)
         self._from_main([*whole, *self._training.buffers(model)])
 
+    def remove(self, model: Any) -> None:
+        self._replicas = [replica for replica in self._replicas if replica.model is not model]
+
     def _parameters(self, model: Any) -> list[Any]:
         return list({id(p): p for p in self._training.parameters(model).values()}.values())
 
