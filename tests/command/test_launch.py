@@ -113,6 +113,19 @@ def test_a_failure_outside_a_run_and_a_kill_are_told_too(write):
     assert "There is no script b.py" in command("run", "b.py").stderr
 
 
+def test_no_thread_of_gloo_is_left_to_abort_a_finished_run(write):
+    script = """
+import atexit, pathlib
+tasks = pathlib.Path("/proc/self/task")
+atexit.register(lambda: print("left:", [task.read_text() for task in tasks.glob("*/comm")]))
+import torch, toys
+toys.train(toys.Kit("torch"))
+"""
+    done = command("run", "-n", 2, write("train.py", script))
+    assert (done.returncode, done.stdout.count("left:")) == (0, 2), done.stderr
+    assert "gloo" not in done.stdout
+
+
 @pytest.mark.skipif(not isolation(), reason="Paddle's ranks are tested only in a network namespace")
 def test_paddle_runs_on_two_ranks_with_torch_not_installed(write):
     write("train.py", SCRIPT.format(framework="paddle"))

@@ -2,6 +2,8 @@
 
 import datetime
 import gc
+import importlib
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +26,8 @@ def position() -> tuple[int, int] | None:
 
 
 def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
+    # The first optimizer imports this. By then its default arguments would keep the group alive.
+    importlib.import_module("torch.distributed.nn.functional")
     gpus = torch.cuda.is_available() and dist.is_nccl_available()
     store = (
         dist.FileStore(store_file, size)
@@ -45,6 +49,7 @@ def leave() -> None:
     gc.collect()
     if position():
         dist.destroy_process_group()
+    time.sleep(0.1)  # If something of the script's still does, let them have the lock now.
 
 
 class _Store:
