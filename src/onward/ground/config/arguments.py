@@ -2,7 +2,6 @@
 
 import atexit
 import dataclasses
-import json
 import logging
 import os
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
+from onward.ground.config import stored
 from onward.ground.config.frozen import Config, tree_of
 from onward.ground.config.invocation import Invocation, remember
 from onward.ground.config.layers import Layers
@@ -17,9 +17,7 @@ from onward.ground.config.overrides import override
 from onward.ground.config.read import SUFFIXES
 from onward.ground.config.references import resolve
 from onward.ground.config.secrets import Secrets
-from onward.ground.config.stored import config_to_resume, stored_journal
 from onward.ground.config.tree import (
-    MISSING,
     UNKNOWN,
     KeyPath,
     Section,
@@ -29,7 +27,7 @@ from onward.ground.config.tree import (
     leaves,
 )
 from onward.ground.config.write import flat
-from onward.ground.errors import ConfigError, if_uncaught, listed, nearest
+from onward.ground.errors import ConfigError, if_uncaught, nearest
 from onward.ground.settings import SETTINGS, read_settings
 
 T = TypeVar("T")
@@ -224,23 +222,11 @@ def _resume_setting(words: _Words) -> Any:
 
 def _resumed(folder: Path | str, written: Section, words: _Words, named: list[Path]) -> Section:
     """The stored config takes the place of what the files give."""
-    journal = stored_journal(folder)
-    tree = config_to_resume(folder, journal, written)
-    # The same command may come again, and a second `~layers.0` would remove a second layer.
-    keys = (path[:n] for path, _, _ in leaves(tree) for n in range(1, len(path) + 1))
-    back_again = {f"~{dotted(path)}" for path in keys if isinstance(path[-1], str)}
-    done = set(journal.get("removals", ())) - back_again
+    journal = stored.stored_journal(folder)
+    tree = stored.config_to_resume(folder, journal, written)
+    stored.refuse_ignored(folder, journal, named, written, tree)
+    done = stored.removals_made(journal, tree)
     words.edits = [edit for edit in words.edits if edit[0] not in done]
-    used = {Path(word).name for attempt in journal["attempts"] for word in attempt["command"]}
-    if new := [path for path in named if path.name not in used]:
-        theirs, ours = (flat(resolve(each, strict=False)) for each in (written, tree))
-        known = (key for key in theirs if theirs[key] != json.dumps(MISSING))
-        if ignored := [key for key in known if theirs[key] != ours.get(key)]:
-            raise ConfigError(
-                f"--resume {folder} takes the config stored there, and {new[0]} differs from it in "
-                f"{listed(ignored)}. Leave the file out, or to continue with it, write --dir "
-                f"{folder} --resume."
-            )
     return tree
 
 

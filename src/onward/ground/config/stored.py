@@ -9,9 +9,9 @@ from onward.ground.config.layers import Layers
 from onward.ground.config.read_yaml import read_yaml
 from onward.ground.config.references import resolve
 from onward.ground.config.secrets import Secrets
-from onward.ground.config.tree import MISSING, Section, at_path, child
-from onward.ground.config.write import to_yaml
-from onward.ground.errors import ConfigError, nearest
+from onward.ground.config.tree import MISSING, Section, at_path, child, dotted, leaves
+from onward.ground.config.write import flat, to_yaml
+from onward.ground.errors import ConfigError, listed, nearest
 
 CONFIG = "config.yaml"
 # What `parse_args` gave, if the script made something else of it. A resume starts from this, or
@@ -88,6 +88,29 @@ def config_to_resume(run: Path | str, journal: dict[str, Any], written: Section)
         if json.dumps(at_path(again, path)) == json.dumps(at_path(values, path)):
             at_path(tree, path[:-1])[path[-1]] = text
     return tree
+
+
+def removals_made(journal: dict[str, Any], tree: Section) -> set[str]:
+    """The same command may come again, and a second `~layers.0` would remove a second layer."""
+    keys = (path[:n] for path, _, _ in leaves(tree) for n in range(1, len(path) + 1))
+    back_again = {f"~{dotted(path)}" for path in keys if isinstance(path[-1], str)}
+    return set(journal.get("removals", ())) - back_again
+
+
+def refuse_ignored(
+    run: Path | str, journal: dict[str, Any], files: list[Path], written: Section, tree: Section
+) -> None:
+    """Raise if one of the `files` is new to the run, and they give values that its `tree` lacks."""
+    used = {Path(word).name for attempt in journal["attempts"] for word in attempt["command"]}
+    if new := [path for path in files if path.name not in used]:
+        theirs, ours = (flat(resolve(each, strict=False)) for each in (written, tree))
+        known = (key for key in theirs if theirs[key] != json.dumps(MISSING))
+        if ignored := [key for key in known if theirs[key] != ours.get(key)]:
+            raise ConfigError(
+                f"--resume {run} takes the config stored there, and {new[0]} differs from it in "
+                f"{listed(ignored)}. Leave the file out, or to continue with it, write --dir "
+                f"{run} --resume."
+            )
 
 
 def _restore_secrets(stored: Any, written: Any) -> None:
