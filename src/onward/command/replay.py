@@ -12,7 +12,7 @@ from onward.command.views.output import shown
 from onward.ground.config import stored
 from onward.ground.config.write import flat
 from onward.ground.errors import OnwardError
-from onward.ground.folder import manifest
+from onward.ground.folder import identity, manifest
 from onward.ground.folder.journal import Journal, continuation
 from onward.ground.folder.manifest import Manifest
 from onward.parts.data import split
@@ -23,7 +23,8 @@ from onward.run.stored import StoredRun
 
 def _prepare(run: StoredRun, folder: Path, step: int, attempt: int) -> int:
     """A copy of the run as it was at its last checkpoint before `step`."""
-    start = max((each for each in run.checkpoints if each < step), default=0)
+    kept = set(run.checkpoints)
+    start = max((each for each in kept if each < step), default=0)
     (folder / "checkpoints").mkdir(parents=True)
 
     def copy(step: int) -> Manifest:
@@ -31,9 +32,8 @@ def _prepare(run: StoredRun, folder: Path, step: int, attempt: int) -> int:
             shutil.copytree(checkpoint.path, folder / "checkpoints" / manifest.folder_name(step))
         return checkpoint.manifest
 
-    for earlier in manifest.needed_by(copy(start)) - {start} if start else ():
-        if earlier in run.checkpoints:
-            copy(earlier)
+    for earlier in (manifest.needed_by(copy(start)) & kept) - {start} if start else ():
+        copy(earlier)
     attempts = run.opened_with["attempts"]
     parsed = attempts[attempt - 1].get("parsed")
     for name in [stored.CONFIG, stored.PARSED][: 2 if parsed else 1]:
@@ -92,11 +92,7 @@ def replay(
         changes = StoredRun(folder / "run").journal()["attempts"][-1]["changes"]
         changes = [line for line in changes if " -> " not in line]  # Against the last attempt.
         now = flat(stored.stored_config(folder / "run"))
-        changes += [
-            f"{key}: {then.get(key, '(not set)')} -> {now.get(key, '(not set)')}"
-            for key in {**then, **now}
-            if then.get(key) != now.get(key) and not key.startswith("onward")
-        ]
+        changes += [line for line in identity.changes(then, now) if not line.startswith("onward")]
         changes += [
             f"{line}, at step {each['from_step']}"
             for each in attempts[:number]

@@ -49,7 +49,6 @@ class Keeper:
                     f"`{name}` names a file, so it must be an identifier, and differ from the "
                     "other tracked names by more than its case."
                 )
-            self._first.pop(name, None)
             if name in self.objects:
                 self._replaced += members(self.objects[name].thing, "model")
             (tracked := Tracked(name, thing, self._declared)).flat()  # Or it is refused now.

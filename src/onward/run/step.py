@@ -7,6 +7,7 @@ from typing import Any
 from onward import backends
 from onward.ground.errors import OnwardError
 from onward.parts.checkpoints.objects import weights_of
+from onward.parts.checkpoints.shards import own_part
 from onward.parts.data import split
 from onward.parts.data.loader import Loader
 from onward.parts.data.source import Job, to_device
@@ -22,7 +23,7 @@ def _size(gradient: Any) -> float:
     """Of this rank's part. A sparse one counts as there, and no more."""
     if (ops := backends.tensors_of(gradient)) is None or not ops.is_dense(gradient):
         return float(gradient is not None)
-    return float(ops.cast((ops.shard(gradient) or [gradient])[0], "float32").abs().sum())
+    return float(ops.cast(own_part(gradient), "float32").abs().sum())
 
 
 class Feed:

@@ -14,6 +14,7 @@ from onward.ground import code
 from onward.ground.errors import CheckpointError
 from onward.parts.checkpoints.objects import Tracked, kind_of, members, weights_of
 from onward.parts.checkpoints.record import Record
+from onward.parts.checkpoints.shards import own_part
 from onward.parts.data.loader import Loader
 
 _DEPTH = 4
@@ -39,7 +40,7 @@ def survey(frames: list[FrameType], tracked: list[Any]) -> dict[str, tuple[str, 
         seen.add(id(value))
         kind = kind_of(value)
         if ops := backends.tensors_of(value):
-            flat = ops.to_numpy((ops.shard(value) or [value])[0]).reshape(-1)
+            flat = ops.to_numpy(own_part(value)).reshape(-1)
             sample = flat[:: len(flat) // _VALUES + 1]
             found[name] = "tensor", xxhash.xxh3_64_hexdigest(sample.tobytes())
         elif isinstance(value, Loader):

@@ -1,11 +1,10 @@
 """Checking that the tracked and the parallel objects make one model on all ranks."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from onward import backends
 from onward.ground.errors import OnwardError
 from onward.parts.checkpoints.objects import Tracked, identity_of, members, weights_of
+from onward.parts.checkpoints.shards import own_part
 from onward.ranks import exchange, world
 from onward.run.context import Context
 
@@ -22,7 +21,7 @@ def check_parallel(context: Context, objects: Mapping[str, Tracked]) -> None:
     stored = {ops.identity(x) for x in tensors if ops.is_tensor(x)}
     for model in context.models:
         trained = filter(training.is_trainable, weights_of(model))
-        if any(identity_of(p) not in stored for p in trained if 0 not in _local(p).shape):
+        if any(identity_of(p) not in stored for p in trained if 0 not in own_part(p).shape):
             raise OnwardError(
                 f"The {type(model).__name__} given to `parallel` is not tracked, so a resume "
                 "would start it from scratch. Add `run.track(model=model)` before the loop."
@@ -35,11 +34,6 @@ def check_parallel(context: Context, objects: Mapping[str, Tracked]) -> None:
                 f"`{name}` trains parameters that are in no parallel model, so each rank would "
                 "train its own. Put them in a module, and pass that to `run.parallel`."
             )
-
-
-def _local(tensor: Any) -> Any:
-    ops: Any = backends.tensors_of(tensor)
-    return (ops.shard(tensor) or [tensor])[0]
 
 
 def check_rates(context: Context, objects: Mapping[str, Tracked]) -> None:

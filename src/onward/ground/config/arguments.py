@@ -175,7 +175,6 @@ def _parse(default: Any, argv: Sequence[str], aliases: Mapping[str, str]) -> tup
     invocation.overridden = [typed.as_fields(kind, path) for path in overridden]
     instance = typed.instantiate(kind, invocation.tree)
     if settings is not None:
-        invocation.section = settings
         invocation.tree.put("onward", settings, UNKNOWN)
     return instance, invocation
 

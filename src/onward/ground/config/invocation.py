@@ -15,12 +15,15 @@ class Invocation:
     name: str | None = None  # The config file's stem.
     config: Config | None = None
     overridden: list[KeyPath] = dataclasses.field(default_factory=list)
-    # A dataclass instance has no place for the `onward` section or for origins.
-    section: Any = None
-    tree: Section | None = None  # As it was parsed, with that section.
+    tree: Section | None = None  # As it was parsed, with its origins.
     references: list[tuple[KeyPath, str]] = dataclasses.field(default_factory=list)
     removals: list[str] = dataclasses.field(default_factory=list)
     in_run: bool = False
+
+    @property
+    def section(self) -> Any:
+        """The `onward` section of a dataclass instance, which has no place for it."""
+        return self.tree.get("onward") if self.tree and self.config is None else None
 
     def unread(self) -> str | None:
         """A warning about the overrides that the script has not read, if there are any."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import xxhash
@@ -40,9 +40,15 @@ class Identity:
 
     def differences(self, now: "Identity", ignore: Iterable[str]) -> list[str]:
         old, new = self._facts(ignore), now._facts(ignore)
-        return [
-            f"{key}: {old.get(key, '(not set)')} -> {new.get(key, '(not set)')}"
-            for key in {**old, **new}
-            if old.get(key) != new.get(key)
-            and not (key == "the run's seed" and old.get("seed") != new.get("seed"))
-        ]
+        if old.get("seed") != new.get("seed"):  # The config's line says it already.
+            del old["the run's seed"], new["the run's seed"]
+        return changes(old, new)
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """A line for each key whose value differs."""
+    return [
+        f"{key}: {old.get(key, '(not set)')} -> {new.get(key, '(not set)')}"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+    ]

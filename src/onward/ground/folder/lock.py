@@ -54,7 +54,7 @@ def is_held(folder: Path) -> bool:
 class Lock:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.lost: OnwardError | None = None
+        self._lost: OnwardError | None = None
         self._own = {"host": socket.gethostname(), "pid": os.getpid(), "token": uuid.uuid4().hex}
         self._released = threading.Event()
         self._guard = threading.Lock()
@@ -118,14 +118,14 @@ class Lock:
     def check(self) -> None:
         """Raise if another job has taken the folder, as it may while this one is frozen."""
         last = _last_to_take(self.folder)
-        if self.lost is None and last is not None and last["token"] != self._own["token"]:
-            self.lost = OnwardError(
+        if self._lost is None and last is not None and last["token"] != self._own["token"]:
+            self._lost = OnwardError(
                 f"Process {last['pid']} on {last['host']} took over {self.folder} while this job "
                 "gave no sign of life, so this one writes no more checkpoints or metrics. When "
                 "that job has ended, the same command continues the run."
             )
-        if self.lost is not None:
-            raise self.lost
+        if self._lost is not None:
+            raise self._lost
 
     def _beat(self) -> None:
         while not self._released.wait(BEAT_SECONDS):

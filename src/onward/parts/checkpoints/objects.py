@@ -218,7 +218,7 @@ class Tracked:
 def identity_of(tensor: Any) -> Any:
     """Equal for tensors that are the same memory."""
     ops: Any = backends.tensors_of(tensor)
-    return ops.identity((ops.shard(tensor) or [tensor])[0])
+    return ops.identity(shards.own_part(tensor))
 
 
 def _is_parameter(tensor: Any) -> bool:

@@ -90,6 +90,12 @@ def is_sharded(value: Any) -> bool:
     return bool((ops := backends.tensors_of(value)) and ops.shard(value))
 
 
+def own_part(tensor: Any) -> Any:
+    """This rank's shard, or the tensor itself if it is whole."""
+    ops: Any = backends.tensors_of(tensor)
+    return (ops.shard(tensor) or [tensor])[0]
+
+
 def fitted(saved: Any, like: Any) -> Any:
     """A new tensor: this rank's shard if `like` is sharded and of that shape, or else the whole."""
     if not isinstance(saved, Pieces):
