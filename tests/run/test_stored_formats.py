@@ -33,6 +33,63 @@ def test_a_run_of_format_1_opens_and_the_same_command_continues_it(torch_kit):
     ]
 
 
+# Each was paused by release 9fe910d on this many ranks and at this step.
+PAUSED = {
+    "loops": (1, 9),
+    "stream": (1, 6),
+    "ranks": (2, 3),
+    "fsdp": (2, 3),
+    "exact": (2, 3),
+    "paddle": (1, 3),
+}
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def timeless(manifest):
+    return {key: value for key, value in manifest.items() if key not in ("time", "checksum")}
+
+
+def train(name, ranks, **variables):
+    return Job(["train.py"], ranks, "paddle" if name == "paddle" else "torch", **variables).wait()
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [*((name, ranks) for name, (ranks, _) in PAUSED.items()), ("exact", 3), ("paddle", 2)],
+)
+def test_a_paused_run_continues_to_the_bytes_that_its_release_gives_unbroken(name, ranks):
+    shutil.copytree(FIXTURES / f"format-1-{name}", ".", dirs_exist_ok=True)
+    [folder] = Path("runs").iterdir()
+    assert command("verify", folder).returncode == 0
+    assert f"at step {PAUSED[name][1]}" in train(name, ranks).succeed().output
+    assert (folder / "metrics.jsonl").read_text() == Path("unbroken.jsonl").read_text()
+    last = max(folder.glob("checkpoints/step-*")) / "manifest.json"
+    assert read_json(last)["files"] == read_json("unbroken-manifest.json")["files"]
+
+
+@pytest.mark.parametrize("name", PAUSED)
+def test_a_new_run_stores_what_the_release_stored(name):
+    fixture, (ranks, step) = FIXTURES / f"format-1-{name}", PAUSED[name]
+    shutil.copy(fixture / "train.py", ".")
+    assert train(name, ranks, ONWARD_STOP_AT=step).statuses == [75] * ranks
+    [released] = (fixture / "runs").iterdir()
+    folder = Path("runs", released.name)
+    assert (folder / "metrics.jsonl").read_bytes() == (released / "metrics.jsonl").read_bytes()
+    assert onward.open_run(folder).checkpoints == onward.open_run(released).checkpoints
+    for old in released.glob("checkpoints/*/manifest.json"):
+        new = folder / old.relative_to(released)
+        assert json.dumps(timeless(read_json(new))) == json.dumps(timeless(read_json(old)))
+    old, new = (read_json(each / "run.json") for each in (released, folder))
+    assert list(new) == list(old)
+    assert list(new["attempts"][0]) == list(old["attempts"][0])
+    assert new["code"]["train.py"] == old["code"]["train.py"]
+    varying = dict.fromkeys(("id", "attempts", "reason", "code"))
+    assert new | varying == old | varying
+
+
 def test_a_saved_file_of_format_1_loads():
     state = onward.load(FIXTURES / "format-1" / "saved.safetensors", framework="numpy")
     assert repr(state) == repr({"half": np.float32([1.5]), 1: (np.float32(2), {3}, None)})
