@@ -32,7 +32,7 @@ def test_a_pages_examples_run(page, write):
 
 
 def test_every_setting_and_command_is_in_the_docs():
-    from onward.ground.settings import SETTINGS
+    from onward.config.settings import SETTINGS
 
     assert [
         name for name in SETTINGS if f"`{name}`" not in (ROOT / "docs/run.md").read_text()

@@ -1,6 +1,6 @@
 """`python -m onward` is the `onward` command."""
 
-from onward.command.main import main
+from onward.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -139,7 +139,7 @@ def test_a_dead_or_frozen_peer_does_not_hang_a_signalled_rank(how):
 
 
 def troubled(kit, trouble, **settings):
-    from onward.ranks import watch
+    from onward.dist import watchdog
 
     def slow_export():
         while not Path("go").exists():
@@ -151,7 +151,7 @@ def troubled(kit, trouble, **settings):
         if (step.index, dist.rank(), trouble) == (2, 2, "raise"):
             slow_export()
 
-    watch.REPORT_SECONDS = 600 if settings else 2
+    watchdog.REPORT_SECONDS = 600 if settings else 2
     toys.train(kit, at_step=at_step, **settings)
 
 

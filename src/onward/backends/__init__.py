@@ -7,12 +7,12 @@ import os
 import sys
 from typing import Any
 
+from onward import active_run
 from onward.backends import arrays
 from onward.backends.protocol import Backend, Tensors
-from onward.ground.errors import OnwardError
+from onward.errors import OnwardError
 
 FRAMEWORKS = ("torch", "paddle")
-_chosen: str | None = None
 
 
 @functools.cache
@@ -33,15 +33,9 @@ def imported() -> list[Backend]:
     return [named(name) for name in FRAMEWORKS if sys.modules.get(name)]
 
 
-def choose(name: str | None) -> None:
-    """Settle which framework `current` gives, for the length of a run."""
-    global _chosen
-    _chosen = name
-
-
 def current() -> Backend | None:
     """The framework in use: the chosen one, or else the one that the script imported first."""
-    name = _chosen or os.environ.get("ONWARD_FRAMEWORK")
+    name = active_run.get().framework or os.environ.get("ONWARD_FRAMEWORK")
     if name:
         return named(name) if name in FRAMEWORKS else None
     found = imported()
@@ -70,9 +64,9 @@ def tensors_of(value: Any) -> Tensors | None:
     return _BY_TYPE[kind]
 
 
-def owner_of(thing: Any) -> Backend | None:
+def owner_of(obj: Any) -> Backend | None:
     """The backend whose model, optimizer, scheduler or generator this is."""
-    return next((backend for backend in imported() if backend.training.kind(thing)), None)
+    return next((backend for backend in imported() if backend.training.kind(obj)), None)
 
 
 def owner_of_model(model: Any, taker: str) -> Backend:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onward.backends.protocol import Array
-from onward.ground.errors import OnwardError
+from onward.errors import OnwardError
 
 NAME = "numpy"
 

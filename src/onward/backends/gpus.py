@@ -2,7 +2,7 @@
 
 import os
 
-from onward.ground.errors import OnwardError
+from onward.errors import OnwardError
 
 
 def gpu_number(wanted: str | None, local_rank: int, visible: int) -> int:

@@ -103,12 +103,12 @@ class Training(Protocol):
 
     DECAY_KEYS: tuple[str, ...]  # What optimizers call the weight decay of a group.
 
-    def kind(self, thing: Any) -> Kind | None: ...
+    def kind(self, obj: Any) -> Kind | None: ...
 
-    def state(self, thing: Any) -> dict[Any, Any]:
+    def state(self, obj: Any) -> dict[Any, Any]:
         """Free of wrappers' prefixes and generated names. An optimizer has torch's layout."""
 
-    def load(self, thing: Any, state: dict[Any, Any]) -> None:
+    def load(self, obj: Any, state: dict[Any, Any]) -> None:
         """A model copies from `state`, which may be partial. Others may keep its tensors."""
 
     def parameters(self, model: Any) -> dict[str, Tensor]:

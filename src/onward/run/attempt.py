@@ -13,21 +13,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onward.ground import code, launch
-from onward.ground.config import stored
-from onward.ground.config.invocation import Invocation
-from onward.ground.config.secrets import Secrets
-from onward.ground.errors import OnwardError, if_uncaught, listed
-from onward.ground.folder import provenance
-from onward.ground.folder.journal import STOP_FILE, continuation
-from onward.ground.folder.mirror import Mirror
-from onward.ground.settings import Settings
-from onward.ranks import exchange, world
-from onward.ranks.board import Board
-from onward.ranks.logs import NOT_ON_CONSOLE, OWN_FILE_ONLY
-from onward.ranks.signals import PAUSED, Paused, Signals
-from onward.ranks.watch import Watch
-from onward.run.claim import Claim
+from onward import launcher, user_code
+from onward.config import stored
+from onward.config.invocation import Invocation
+from onward.config.secrets import Secrets
+from onward.config.settings import Settings
+from onward.dist import collectives, world
+from onward.dist.shared_store import SharedStore
+from onward.dist.signals import Paused, Signals
+from onward.dist.watchdog import Watchdog
+from onward.errors import OnwardError, if_uncaught, listed
+from onward.launcher import PAUSED
+from onward.logs.handler import NOT_ON_CONSOLE, OWN_FILE_ONLY
+from onward.rundir import provenance
+from onward.rundir.claim import Claim
+from onward.rundir.metadata import STOP_FILE, continuation
+from onward.rundir.mirror import Mirror
 
 logger = logging.getLogger("onward")
 
@@ -40,7 +41,7 @@ class Attempt:
         settings: Settings,
         invocation: Invocation,
         secrets: Secrets,
-        board: Board | None,
+        board: SharedStore | None,
         hosts: list[str],
     ) -> None:
         """Only rank 0 has the `claim`."""
@@ -55,7 +56,7 @@ class Attempt:
         self._claim, self._settings, self._secrets, self._hosts = claim, settings, secrets, hosts
         self._invocation = invocation
         self.signals = Signals(overheard=board is not None)
-        self.watch = Watch(board, hosts, settings.timeout, self.signals.arrived, self._leave_now)
+        self.watch = Watchdog(board, hosts, settings.timeout, self.signals.arrived, self._leave_now)
 
     def record_start(self, step: int, environment: dict[str, Any]) -> None:
         claim, journal = self._claim, self.journal
@@ -92,7 +93,7 @@ class Attempt:
             "from_step": step,
             "seed": claim.identity.seed,
             "changes": [],
-            "submission": launch.submission()[0],
+            "submission": launcher.submission()[0],
             "git_commit": None,
         }
         journal.begin(attempt)
@@ -112,7 +113,7 @@ class Attempt:
             return
         self._accepted, journal.attempts[-1]["changes"] = True, claim.changes
         known = {
-            name: digest for name in journal.entries["code"] if (digest := code.checksum(name))
+            name: digest for name in journal.entries["code"] if (digest := user_code.checksum(name))
         }
         configs = stored.to_store(secrets, self._invocation.tree)
         provenance.record_inputs(self.folder, len(journal.attempts), configs, secrets)
@@ -121,7 +122,7 @@ class Attempt:
         journal.update(
             identity=dataclasses.asdict(claim.identity),
             weights=secrets.scrub(str(claim.weights)) if claim.weights else None,
-            code=known | code.own_modules(known),
+            code=known | user_code.own_modules(known),
             references=secrets.references(self._invocation.references),
             removals=sorted({*journal.entries.get("removals", ()), *self._invocation.removals}),
             parsed=parsed,
@@ -139,7 +140,7 @@ class Attempt:
         if self.journal is not None and self._accepted:
             self.check_lock()
             known = self.journal.entries["code"]
-            self.journal.update(code=known | code.own_modules(known), **entries)
+            self.journal.update(code=known | user_code.own_modules(known), **entries)
 
     def is_asked_to_stop(self) -> bool:
         return self.journal is not None and (self.folder / STOP_FILE).exists()
@@ -160,7 +161,7 @@ class Attempt:
         if self.board is None:  # Python shows it, unless the script catches it.
             logger.error("The run failed.", exc_info=error, extra=NOT_ON_CONSOLE)
             return "crashed", reason
-        first = launch.first_to_fail()
+        first = launcher.first_to_fail()
         shown = self.watch.announce_failure(reason, 1) if first is None else first
         where = f"Rank {world.rank()} on {socket.gethostname()} failed."
         logger.error("%s", where, exc_info=error, extra=None if shown else OWN_FILE_ONLY)
@@ -189,7 +190,7 @@ class Attempt:
             self.lock.release()
         if together:  # A launcher ends all ranks when the first one leaves unfinished.
             with contextlib.suppress(RuntimeError):
-                exchange.barrier()
+                collectives.barrier()
         if failure and status == "finished":
             raise OnwardError(failure)
 

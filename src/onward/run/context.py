@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 from onward.backends.protocol import Backend
-from onward.ground.settings import Settings
-from onward.parts.metrics.log import MetricLog
-from onward.parts.sync.replicas import Replicas
-from onward.ranks.seeding import Seeder
-from onward.ranks.watch import Watch
+from onward.config.settings import Settings
+from onward.dist.replicas import Replicas
+from onward.dist.seeding import Seeder
+from onward.dist.watchdog import Watchdog
+from onward.metrics.log import MetricLog
 
 
 @dataclasses.dataclass
@@ -21,7 +21,7 @@ class Context:
     seed: Seeder
     log: MetricLog
     replicas: Replicas | None  # None without a framework.
-    watch: Watch
+    watch: Watchdog
 
     @property
     def models(self) -> list[Any]:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from onward import backends
-from onward.ground.errors import OnwardError
-from onward.parts.data.fingerprint import fingerprint, same_data
-from onward.parts.data.loader import Loader
-from onward.parts.data.source import to_device
-from onward.parts.metrics.entries import Recorder, in_order, means
-from onward.parts.metrics.progress import Progress
-from onward.ranks import exchange, world
-from onward.ranks.seeding import generators_kept
+from onward.data.fingerprint import fingerprint, same_data
+from onward.data.loader import Loader
+from onward.data.source import to_device
+from onward.dist import collectives, world
+from onward.dist.seeding import generators_kept
+from onward.errors import OnwardError
+from onward.metrics.entries import Recorder, in_order, means
+from onward.metrics.progress import Progress
 from onward.run.context import Context
 
 Results = dict[str, Any]
@@ -127,7 +127,7 @@ class Evaluation:
         sketch = (
             fingerprint(loader.dataset) if world.is_distributed() and loader.stream is None else []
         )
-        everyone = exchange.gather((self.log.drain(), self._collected, loader.samples, sketch))
+        everyone = collectives.gather((self.log.drain(), self._collected, loader.samples, sketch))
         if not all(n == loader.samples and same_data(sketch, other) for _, _, n, other in everyone):
             raise OnwardError(
                 f"The ranks have different data for `{self._name}`. Give each the whole dataset, "

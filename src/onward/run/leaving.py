@@ -5,7 +5,7 @@ import inspect
 import sys
 from types import FrameType
 
-from onward.ground import code
+from onward import user_code
 
 # What a `for` drops its iterator with: at `break` or `return`, or when a wrapper such as `islice`
 # has ended. While an exception unwinds, the frame still stands at the instruction that raised.
@@ -16,7 +16,7 @@ def was_on_purpose() -> bool:
     """Call while a generator is being closed. In doubt it says no, and then nothing is saved."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (
-        code.is_onward(frame.f_code.co_filename) or _is_being_closed(frame)
+        user_code.is_onward(frame.f_code.co_filename) or _is_being_closed(frame)
     ):
         frame = frame.f_back
     return frame is not None and _instruction(frame) in _ON_PURPOSE
@@ -31,5 +31,5 @@ def _is_being_closed(frame: FrameType) -> bool:
     is_generator = bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
     passing_on = ("YIELD_VALUE", "RESUME", "CLEANUP_THROW")
     return is_generator and (
-        _instruction(frame) in passing_on or code.is_library(frame.f_code.co_filename)
+        _instruction(frame) in passing_on or user_code.is_library(frame.f_code.co_filename)
     )

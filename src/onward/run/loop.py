@@ -12,18 +12,18 @@ import logging
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from onward.ground.errors import OnwardError, nearest
-from onward.parts.data.loader import Loader
-from onward.ranks import exchange, world
-from onward.ranks.seeding import Seeder
-from onward.ranks.signals import Paused
+from onward.checkpoints.tracked_state import Keeper
+from onward.data.loader import Loader
+from onward.dist import collectives, world
+from onward.dist.seeding import Seeder
+from onward.dist.signals import Paused
+from onward.errors import OnwardError, nearest
 from onward.run import leaving, reporter
-from onward.run import phase as phases
+from onward.run import plan as phases
 from onward.run.attempt import Attempt
-from onward.run.commits import Commits, Wishes
 from onward.run.context import Context
-from onward.run.keeper import Keeper
-from onward.run.phase import Phase
+from onward.run.coordinator import Commits, Wishes
+from onward.run.plan import Phase
 from onward.run.probe import Probe
 from onward.run.step import Feed, Step
 
@@ -170,7 +170,7 @@ class Loop:
         """Read a skipped loop's part of a stream now, before the script changes the dataset."""
         if loader is None or loader.stream is None or loader.num_workers or self._eval_only:
             return
-        if not exchange.broadcast(self._attempt.was_finished):
+        if not collectives.broadcast(self._attempt.was_finished):
             with contextlib.closing(Feed(self._context, loader, skipped, skipped.total)) as feed:
                 list(feed.batches)
 
@@ -236,7 +236,7 @@ class Loop:
         self._attempt.note(latest=commits.reporter.latest)
         if self._eval_only:
             return
-        wished = any(exchange.gather(commits.wishes.save))
+        wished = any(collectives.gather(commits.wishes.save))
         if wished and (saver.latest is None or keeper.differing_from(saver.latest)):
             raise OnwardError(
                 "`run.save()` came after the last step, and a checkpoint holds only what steps "

@@ -7,15 +7,15 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from onward.ground import code, launch
-from onward.parts.data.loader import Loader
-from onward.parts.data.source import unwrapped
-from onward.parts.metrics.entries import in_order
-from onward.ranks import exchange, world
+from onward import launcher, user_code
+from onward.checkpoints.tracked_state import Keeper
+from onward.data.loader import Loader
+from onward.data.source import unwrapped
+from onward.dist import collectives, world
+from onward.metrics.entries import in_order
 from onward.run.context import Context
-from onward.run.keeper import Keeper
-from onward.run.phase import Phase
-from onward.run.survey import survey
+from onward.run.plan import Phase
+from onward.run.untracked_state import survey
 
 
 class Probe:
@@ -31,7 +31,7 @@ class Probe:
 
     @classmethod
     def asked_for(cls, context: Context, keeper: Keeper) -> "Probe | None":
-        request = os.environ.get(launch.PROBE)
+        request = os.environ.get(launcher.PROBE)
         return cls(json.loads(request), context, keeper) if request else None
 
     def _answer(self, name: str, content: Any) -> None:
@@ -43,7 +43,7 @@ class Probe:
 
     def before(self, step: int) -> None:
         if step in self._request.get("survey", ()):
-            tracked = [each.thing for each in self._keeper.objects.values()]
+            tracked = [each.obj for each in self._keeper.objects.values()]
             self._answer(f"survey-{step}-{world.rank()}", survey(_own_frames(), tracked))
         if step == self._request.get("describe") and self._request.get("debug"):
             import pdb
@@ -53,7 +53,7 @@ class Probe:
     def after(self, step: int, loader: Loader | None, phase: Phase) -> None:
         if step != self._request.get("describe"):
             return
-        entries = in_order(exchange.gather(self._context.log.peek()))
+        entries = in_order(collectives.gather(self._context.log.peek()))
         samples = phase.samples_of(loader, step)
         kept = unwrapped(loader.dataset)[1] if samples and loader else None
         if world.is_main():
@@ -67,7 +67,7 @@ def _own_frames() -> list[FrameType]:
     frames = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if not code.is_library(frame.f_code.co_filename):
+        if not user_code.is_library(frame.f_code.co_filename):
             frames.append(frame)
         frame = frame.f_back
     return frames

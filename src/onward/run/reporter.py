@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from onward.ground.folder.metrics import Row, spelt
-from onward.parts.metrics.entries import Entry, in_order, rows_of
-from onward.parts.metrics.log import MetricLog
-from onward.ranks import world
+from onward.dist import world
+from onward.metrics.entries import Entry, in_order, rows_of
+from onward.metrics.log import MetricLog
+from onward.metrics.rows import Row, spelt
 
 logger = logging.getLogger("onward")
 

@@ -8,21 +8,20 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from onward import backends
-from onward.ground import at_exit
-from onward.ground.config.invocation import Invocation
-from onward.ground.errors import OnwardError
-from onward.parts.data.loader import Loader
-from onward.parts.metrics.images import write_image
-from onward.parts.metrics.log import MetricLog
-from onward.ranks import exchange, world
-from onward.ranks.seeding import Seeder
-from onward.ranks.signals import Paused
-from onward.run import phase
+from onward import at_exit, backends
+from onward.checkpoints.tracked_state import Keeper
+from onward.config.invocation import Invocation
+from onward.data.loader import Loader
+from onward.dist import collectives, world
+from onward.dist.seeding import Seeder
+from onward.dist.signals import Paused
+from onward.errors import OnwardError
+from onward.metrics.images import write_image
+from onward.metrics.log import MetricLog
+from onward.run import plan
 from onward.run.attempt import Attempt
 from onward.run.context import Context
 from onward.run.evaluation import Evaluation
-from onward.run.keeper import Keeper
 from onward.run.loop import Loop
 from onward.run.step import Step
 
@@ -132,7 +131,7 @@ class Run:
         micro-batch, which is None.
         """
         self._check_outside_loop("steps")
-        phase.check_call(loader, steps, epochs)
+        plan.check_call(loader, steps, epochs)
 
         def begin() -> Generator[Step, None, None]:
             self._end_evaluation_workers()
@@ -246,7 +245,7 @@ class Run:
 
     def _finish(self) -> None:
         self._loop.finish()
-        unread = exchange.gather(self._invocation.unread())
+        unread = collectives.gather(self._invocation.unread())
         if world.is_main():
             if all(unread) and not self._context.settings.eval_only:
                 logger.warning("%s", unread[0])

@@ -10,32 +10,31 @@ from typing import Any
 
 import numpy as np
 
-from onward import backends
-from onward.ground import code
-from onward.ground.config.frozen import Config
-from onward.ground.config.invocation import invocation_of
-from onward.ground.config.plain import plain_tree, take_origins
-from onward.ground.config.secrets import Secrets
-from onward.ground.config.write import flat
-from onward.ground.errors import OnwardError, if_uncaught
-from onward.ground.settings import Settings, combine_settings
-from onward.ground.version import __version__
-from onward.parts.checkpoints.store import Checkpoint, Store
-from onward.parts.data import split
-from onward.parts.metrics.log import MetricLog
-from onward.parts.metrics.tensorboard import TensorBoard
-from onward.parts.sync.exact import ExactReplicas
-from onward.parts.sync.replicas import Replicas
-from onward.ranks import exchange, seeding, world
-from onward.ranks.board import Board
-from onward.ranks.logs import Logs, chosen_level
-from onward.run import sources
+from onward import active_run, backends, user_code
+from onward.checkpoints.folder import Checkpoint, CheckpointFolder
+from onward.checkpoints.tracked_state import Keeper
+from onward.config.frozen import Config
+from onward.config.invocation import invocation_of
+from onward.config.plain import plain_tree, take_origins
+from onward.config.secrets import Secrets
+from onward.config.settings import Settings, combine_settings
+from onward.config.write import flat
+from onward.data import split
+from onward.dist import collectives, seeding, world
+from onward.dist.exact import ExactReplicas
+from onward.dist.replicas import Replicas
+from onward.dist.shared_store import SharedStore
+from onward.errors import OnwardError, if_uncaught
+from onward.logs.handler import Logs, chosen_level
+from onward.metrics.log import MetricLog
+from onward.metrics.tensorboard import TensorBoard
 from onward.run.attempt import Attempt
-from onward.run.claim import Claim, claim
 from onward.run.context import Context
-from onward.run.keeper import Keeper
 from onward.run.loop import Loop
 from onward.run.run import Run
+from onward.rundir import sources
+from onward.rundir.claim import Claim, claim
+from onward.version import __version__
 
 logger = logging.getLogger("onward")
 
@@ -65,20 +64,19 @@ def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) ->
     settings = combine_settings(keywords, tree.get("onward", invocation.section), invocation.flags)
     level, secrets = chosen_level(settings.verbose), Secrets(tree)
 
-    backends.choose(settings.framework)
-    undo.callback(backends.choose, None)
+    undo.enter_context(active_run.declaring(framework=settings.framework))
     backend = backends.current()
-    backends.choose(backend.name if backend else "none")
+    undo.enter_context(active_run.declaring(framework=backend.name if backend else "none"))
     device = (
         backend.devices.select_device(settings.device, world.local_rank()) if backend else "cpu"
     )
-    board = Board() if world.is_distributed() else None
-    hosts = exchange.gather(socket.gethostname())
+    board = SharedStore() if world.is_distributed() else None
+    hosts = collectives.gather(socket.gethostname())
 
     own: list[Claim] = []
 
     def find_folder() -> tuple[Path, int, bool, Path | str | None, bool]:
-        script = code.script()
+        script = user_code.script()
         name = settings.name or invocation.name or (script.stem if script else "run")
         values = {key: value for key, value in secrets.comparable().items() if key != "onward"}
         own.append(found := claim(settings, name, tree, flat(values)))
@@ -93,12 +91,12 @@ def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) ->
             not found.journal,
         )
 
-    folder, seed, exact, weights, read_only = exchange.decided_by_main(find_folder)
+    folder, seed, exact, weights, read_only = collectives.decided_by_main(find_folder)
     logs = Logs(
         folder / "eval-only" if read_only else folder, level, printed=True, scrub=secrets.scrub
     )
     undo.callback(logs.undo)
-    checkpoint = exchange.decided_by_main(lambda: _checkpoint(own[0], settings))
+    checkpoint = collectives.decided_by_main(lambda: _checkpoint(own[0], settings))
     attempt = Attempt(folder, own[0] if own else None, settings, invocation, secrets, board, hosts)
     undo.callback(attempt.release)
 
@@ -112,8 +110,7 @@ def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) ->
         accelerator = device if backend.devices.is_accelerator(device) else None
         environment |= backend.devices.environment(device)
     undo.callback(sources.replayed_until.clear)
-    seeding.run_seed = seed
-    undo.callback(setattr, seeding, "run_seed", None)
+    undo.enter_context(active_run.declaring(seed=seed))
     context = Context(
         settings,
         exact,
@@ -142,13 +139,13 @@ def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) ->
 
 
 def _dealt(micro_batches: int, rank: int) -> range:
-    return split.dealt(micro_batches, rank, world.world_size())
+    return split.shard_range(micro_batches, rank, world.world_size())
 
 
 def _checkpoint(found: Claim, settings: Settings) -> Checkpoint | None:
     """The checkpoint to go on from, verified. It also tells the user what this attempt is."""
     folder, journal = found.folder, found.journal
-    checkpoint = Store(folder.absolute() / "checkpoints").newest_whole(
+    checkpoint = CheckpointFolder(folder.absolute() / "checkpoints").newest_whole(
         set_aside=journal is not None
     )
     if checkpoint is None and journal is not None and journal.entries["step"]:

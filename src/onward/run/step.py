@@ -5,18 +5,18 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from onward import backends
-from onward.ground.errors import OnwardError
-from onward.parts.checkpoints.objects import weights_of
-from onward.parts.checkpoints.shards import own_part
-from onward.parts.data import split
-from onward.parts.data.loader import Loader
-from onward.parts.data.source import Job, to_device
-from onward.parts.metrics import values
-from onward.parts.metrics.progress import Progress
-from onward.ranks import exchange, world
-from onward.ranks.seeding import generators_kept
+from onward.checkpoints.shards import own_part
+from onward.checkpoints.tracked import weights_of
+from onward.data import split
+from onward.data.loader import Loader
+from onward.data.source import Job, to_device
+from onward.dist import collectives, world
+from onward.dist.seeding import generators_kept
+from onward.errors import OnwardError
+from onward.metrics import values
+from onward.metrics.progress import Progress
 from onward.run.context import Context
-from onward.run.phase import Phase
+from onward.run.plan import Phase
 
 
 def _size(gradient: Any) -> float:
@@ -33,7 +33,7 @@ class Feed:
         self.context, self.phase = context, phase
         self.progress = Progress("step", first, phase.total)
         sizes, ranks = phase.micro_batches, world.world_size()
-        self.own = split.dealt(len(sizes), world.rank(), ranks)
+        self.own = split.shard_range(len(sizes), world.rank(), ranks)
         self.batch_size = sum(sizes)
         self.rounds = -(-len(sizes) // ranks) if context.in_lockstep else len(self.own)
         # If not, a rank's own gradient is the whole step's, however the script gets it.
@@ -211,7 +211,7 @@ class Step:
             self._load(len(self._feed.own))
             own = [float(values.hold(fn(batch), "the count")) for batch in self._loaded]
         total = 0.0
-        for part in (part for parts in exchange.gather(own) for part in parts):
+        for part in (part for parts in collectives.gather(own) for part in parts):
             total += part
         total = int(total) if total.is_integer() else total
         if self._place is not None:

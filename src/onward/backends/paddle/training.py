@@ -9,7 +9,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from onward.backends.paddle import tensors
 from onward.backends.protocol import Kind, Tensor
-from onward.ground.errors import CheckpointError, OnwardError, listed
+from onward.errors import CheckpointError, OnwardError, listed
 
 DECAY_KEYS: tuple[str, ...] = ("weight_decay", "lamb_weight_decay")
 
@@ -20,8 +20,8 @@ _KINDS: tuple[tuple[type, Kind], ...] = (
 )
 
 
-def kind(thing: Any) -> Kind | None:
-    return next((name for base, name in _KINDS if isinstance(thing, base)), None)
+def kind(obj: Any) -> Kind | None:
+    return next((name for base, name in _KINDS if isinstance(obj, base)), None)
 
 
 def bare(model: Any) -> Any:
@@ -29,26 +29,26 @@ def bare(model: Any) -> Any:
     return model._layers if isinstance(model, paddle.DataParallel) else model
 
 
-def state(thing: Any) -> dict[Any, Any]:
-    if kind(thing) == "optimizer":
-        return _optimizer_state(thing)
-    if kind(thing) == "scheduler":
-        position = thing.state_dict()
+def state(obj: Any) -> dict[Any, Any]:
+    if kind(obj) == "optimizer":
+        return _optimizer_state(obj)
+    if kind(obj) == "scheduler":
+        position = obj.state_dict()
         # That leaves out some of what changes, such as the cycle of a cosine with restarts.
-        numbers = {k: v for k, v in vars(thing).items() if type(v) in (int, float)}
+        numbers = {k: v for k, v in vars(obj).items() if type(v) in (int, float)}
         numbers = {k: v for k, v in numbers.items() if k not in position and k != "base_lr"}
-        return {"base_lr": getattr(thing, "base_lr", None), "position": position, "more": numbers}
-    return dict(bare(thing).state_dict())
+        return {"base_lr": getattr(obj, "base_lr", None), "position": position, "more": numbers}
+    return dict(bare(obj).state_dict())
 
 
-def load(thing: Any, state: dict[Any, Any]) -> None:
-    if kind(thing) == "optimizer":
-        _load_optimizer(thing, state)
-    elif kind(thing) == "scheduler":
-        thing.set_state_dict(state["position"])
-        vars(thing).update(state["more"])
+def load(obj: Any, state: dict[Any, Any]) -> None:
+    if kind(obj) == "optimizer":
+        _load_optimizer(obj, state)
+    elif kind(obj) == "scheduler":
+        obj.set_state_dict(state["position"])
+        vars(obj).update(state["more"])
     else:
-        own = bare(thing).state_dict()
+        own = bare(obj).state_dict()
         if reshaped := [key for key in state if tuple(own[key].shape) != tuple(state[key].shape)]:
             raise ValueError(f"{listed(reshaped)} had another shape")
         tensors.assign([own[key] for key in state], list(state.values()))

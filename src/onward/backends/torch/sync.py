@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from onward.backends.torch.training import bare
-from onward.ground.errors import OnwardError
+from onward.errors import OnwardError
 
 # The run syncs the buffers. Later versions of torch have renamed the option.
 _OPTIONS = inspect.signature(DistributedDataParallel).parameters

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from onward.backends.protocol import Kind
-from onward.ground.errors import OnwardError
+from onward.errors import OnwardError
 
 DECAY_KEYS: tuple[str, ...] = ("weight_decay",)
 
@@ -22,8 +22,8 @@ _KINDS: tuple[tuple[type, Kind], ...] = (
 )
 
 
-def kind(thing: Any) -> Kind | None:
-    return next((name for base, name in _KINDS if isinstance(thing, base)), None)
+def kind(obj: Any) -> Kind | None:
+    return next((name for base, name in _KINDS if isinstance(obj, base)), None)
 
 
 def bare(model: Any) -> Any:
@@ -37,26 +37,26 @@ def _plain(key: str) -> str:
     return key.replace("_orig_mod.", "")  # From `torch.compile` on a part of the model.
 
 
-def state(thing: Any) -> dict[Any, Any]:
-    if isinstance(thing, nn.Module):
-        return {_plain(key): value for key, value in bare(thing).state_dict().items()}
-    return {"state": thing.get_state()} if kind(thing) == "generator" else dict(thing.state_dict())
+def state(obj: Any) -> dict[Any, Any]:
+    if isinstance(obj, nn.Module):
+        return {_plain(key): value for key, value in bare(obj).state_dict().items()}
+    return {"state": obj.get_state()} if kind(obj) == "generator" else dict(obj.state_dict())
 
 
-def load(thing: Any, state: dict[Any, Any]) -> None:
-    if isinstance(thing, nn.Module):
-        whole = bare(thing).state_dict()  # It carries the layers' versions.
+def load(obj: Any, state: dict[Any, Any]) -> None:
+    if isinstance(obj, nn.Module):
+        whole = bare(obj).state_dict()  # It carries the layers' versions.
         whole.update({key: state[_plain(key)] for key in whole if _plain(key) in state})
-        bare(thing).load_state_dict(whole)
-    elif isinstance(thing, torch.Generator):
-        thing.set_state(state["state"])
-    elif isinstance(thing, torch.optim.Optimizer):
-        groups = list(thing.param_groups)
-        thing.load_state_dict(state)
-        _keep_groups(thing, groups)
-        _keep_formats(thing, state)
+        bare(obj).load_state_dict(whole)
+    elif isinstance(obj, torch.Generator):
+        obj.set_state(state["state"])
+    elif isinstance(obj, torch.optim.Optimizer):
+        groups = list(obj.param_groups)
+        obj.load_state_dict(state)
+        _keep_groups(obj, groups)
+        _keep_formats(obj, state)
     else:
-        thing.load_state_dict(state)
+        obj.load_state_dict(state)
 
 
 def _keep_groups(optimizer: torch.optim.Optimizer, held: list[dict[str, Any]]) -> None:

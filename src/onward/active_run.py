@@ -1,0 +1,42 @@
+"""What the run that is open in this process tells the pieces that also work without a run.
+
+A run takes over the process's signal handlers, standard streams and global generators, so a process
+has at most one. `Loader` and `open_run` are not handed the run, and ask here instead.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class ActiveRun(NamedTuple):
+    """The defaults hold while no run is open."""
+
+    # "torch", "paddle" or "none".
+    framework: str | None = None
+    # The seed of loaders that were given none.
+    seed: int = 0
+    # Given a run's folder, the last step whose checkpoint the script may see, or None for no limit.
+    # While a resume catches up, "best" and "last" must mean what they meant in the first attempt.
+    last_visible_step: Callable[[Path], int | None] = lambda folder: None
+    # Closes the run, so that another can start.
+    close: Callable[[], None] = lambda: None
+
+
+_active = ActiveRun()
+
+
+def get() -> ActiveRun:
+    return _active
+
+
+@contextlib.contextmanager
+def declaring(**facts: Any) -> Iterator[None]:
+    """Set fields of `ActiveRun` for the length of the block."""
+    global _active
+    before, _active = _active, _active._replace(**facts)
+    try:
+        yield
+    finally:
+        _active = before

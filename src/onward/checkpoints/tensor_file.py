@@ -1,0 +1,182 @@
+"""One tree of state as one safetensors file, with the tree and a checksum in its metadata."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import itertools
+import json
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import xxhash
+
+from onward import backends
+from onward.backends.arrays import CARRIERS
+from onward.backends.protocol import Array, Tensors
+from onward.checkpoints.tree import flatten, unflatten
+from onward.errors import CheckpointError, DamageError
+
+FORMAT = 1
+
+_CODES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_NATIVE = frozenset(_CODES.values())
+_LONGEST_HEADER = 100_000_000  # safetensors' own limit.
+_PIECE = 1 << 24
+_THREADS = min(8, os.cpu_count() or 1)
+
+
+@dataclasses.dataclass
+class TensorFile:
+    """State on the host: the tree as JSON, and each tensor's type and values."""
+
+    tree: str
+    tensors: dict[str, tuple[str, Array]]
+
+    @classmethod
+    def of(cls, state: Any, name: str) -> "TensorFile":
+        """Shares memory with `state` where it can."""
+        return cls.of_flat(*flatten(state, name))
+
+    @classmethod
+    def of_flat(cls, tree: Any, tensors: dict[str, Any]) -> "TensorFile":
+        hosted = {}
+        for key, tensor in tensors.items():
+            ops: Any = backends.tensors_of(tensor)
+            array = ops.to_numpy(tensor)
+            if not array.dtype.isnative:
+                array = array.astype(array.dtype.newbyteorder("="))
+            dtype = backends.arrays.dtype(array) if ops is backends.arrays else ops.dtype(tensor)
+            hosted[key] = dtype, array if array.flags.c_contiguous else array.copy(order="C")
+        return cls(json.dumps(tree, separators=(",", ":")), hosted)
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        """Of the tree, and of each tensor's name, type, shape and bytes."""
+        ordered = sorted(self.tensors.items())
+        layout = [(key, dtype, array.shape) for key, (dtype, array) in ordered]
+        whole = xxhash.xxh3_64((self.tree + json.dumps(layout)).encode())
+        flats = [_bytes(array) for _, (_, array) in ordered]
+        pieces = [flat[at : at + _PIECE] for flat in flats for at in range(0, len(flat), _PIECE)]
+        shares = min(_THREADS, sum(map(len, pieces)) // _PIECE + 1)
+        with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:  # xxhash lets go of the GIL.
+            ends = [len(pieces) * share // shares for share in range(shares + 1)]
+            rest = [pool.submit(_digests, pieces[a:b]) for a, b in itertools.pairwise(ends[1:])]
+            whole.update(_digests(pieces[: ends[1]]) + b"".join(each.result() for each in rest))
+        return whole.hexdigest()
+
+    @property
+    def is_sharded(self) -> bool:
+        return has_shards(self.tree)
+
+    def state(self, ops: Tensors, *, copy: bool = True, device: Any = None) -> Any:
+        """Tensors that were on a device go to `device`, if one is given."""
+        return unflatten(json.loads(self.tree), lambda node: self.leaf(node, ops, copy, device))
+
+    def leaf(self, node: dict[str, Any], ops: Tensors, copy: bool, device: Any) -> Any:
+        if "offset" in node:
+            raise CheckpointError(
+                "This file holds one rank's shards. Read its checkpoint with `open_run(...).load`."
+            )
+        maker = backends.arrays if "array" in node else ops
+        dtype, array = self.tensors[node["array" if "array" in node else "tensor"]]
+        tensor = maker.from_numpy(array.copy() if copy else array, dtype)
+        return maker.move(tensor, device) if "device" in node and device is not None else tensor
+
+    def write(self, path: Path, metadata: dict[str, str] | None = None) -> None:
+        """Neither atomic nor synced: that is the caller's part. `metadata` replaces our own."""
+        specs, disguised = {}, {}
+        for key, (dtype, array) in self.tensors.items():
+            if dtype not in _NATIVE:  # Such as complex128, text and dates, which go as bytes.
+                disguised[key] = dtype, array.shape
+                dtype, array = "uint8", _bytes(array)
+            specs[key] = safetensors.TensorSpec(
+                dtype=dtype, shape=array.shape, data_ptr=array.ctypes.data, data_len=array.nbytes
+            )
+        head = json.dumps({"format": FORMAT, "checksum": self.checksum, "types": disguised})
+        if len(self.tree) > _LONGEST_HEADER // 2:
+            raise CheckpointError(
+                f"The state for {path.name} has over 50 MB of plain values. "
+                "Keep long lists as arrays."
+            )
+        path.touch()
+        mode = path.stat().st_mode  # As the umask has it. safetensors would leave 0600.
+        try:
+            safetensors.serialize_file(
+                specs, path, metadata or {"onward": head, "onward.tree": self.tree}
+            )
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
+        path.chmod(mode)
+
+    @classmethod
+    def read(cls, path: Path, *, verify: bool = True) -> "TensorFile":
+        """The tensors are views of the mapped file. Other writers' files give a flat dict."""
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if size else b""
+        try:
+            record, checksum = _parse(content)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise DamageError(
+                f"{path} is damaged, cut short, or not a safetensors file ({type(error).__name__})."
+            ) from None
+        if checksum is not None:
+            if verify and record.checksum != checksum:
+                raise DamageError(f"{path} is damaged: its content does not match its checksum.")
+            record.checksum = checksum
+        return record
+
+
+def has_shards(tree: str) -> bool:
+    return '","offset":[' in tree  # Inside a text, the quotes would be escaped.
+
+
+def _digests(pieces: list[Any]) -> bytes:
+    return b"".join(map(xxhash.xxh3_64_digest, pieces))
+
+
+def _bytes(array: Array) -> Any:
+    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+
+
+def _parse(content: Any) -> tuple[TensorFile, str | None]:
+    """safetensors' own readers copy each tensor, and for NumPy they lack bfloat16."""
+    start = 8 + int.from_bytes(content[:8], "little")
+    if start > min(len(content), _LONGEST_HEADER + 8):
+        raise ValueError
+    header = json.loads(content[8:start])
+    metadata = header.pop("__metadata__", None) or {}
+    ours = "onward" in metadata or "onward.tree" in metadata
+    head: Any = json.loads(metadata["onward"]) if ours else {"format": FORMAT, "types": {}}
+    if head["format"] != FORMAT:
+        raise DamageError(
+            f"A file has format {head['format']}: it is damaged, or from a newer onward."
+        )
+    tensors, total = {}, 0
+    for key, entry in header.items():
+        dtype, shape = head["types"].get(key) or (_CODES[entry["dtype"]], entry["shape"])
+        first, last = entry["data_offsets"]
+        flat = np.frombuffer(content, np.uint8, last - first, start + first)
+        # NumPy refuses to view bytes as objects, so a file cannot smuggle in pointers.
+        tensors[key] = dtype, flat.view(CARRIERS.get(dtype, dtype)).reshape(shape)
+        total += last - first
+    if start + total != len(content):
+        raise ValueError
+    if ours:
+        return TensorFile(metadata["onward.tree"], tensors), head["checksum"]
+    return TensorFile(
+        json.dumps({"dict": [[key, {"tensor": key}] for key in tensors]}), tensors
+    ), None

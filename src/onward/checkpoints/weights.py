@@ -1,0 +1,125 @@
+"""Model weights from elsewhere: a run, a checkpoint, or a file. None of them can run code."""
+
+import logging
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from onward import backends
+from onward.backends import pickles
+from onward.backends.protocol import Backend
+from onward.checkpoints import shards
+from onward.checkpoints.folder import Checkpoint
+from onward.checkpoints.tensor_file import TensorFile
+from onward.checkpoints.tracked import mismatches, shape_of
+from onward.errors import CheckpointError, listed
+
+logger = logging.getLogger("onward")
+
+_WRAPPING_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
+_WRAPPERS = ("_orig_mod.", "module.", "_layers.")
+
+
+class Weights:
+    """The models of a source, by name. A file holds one, whose name is not known."""
+
+    def __init__(self, path: Path, records: dict[str, list[TensorFile]]) -> None:
+        self.path, self._records = path, records
+        self._first: dict[str, Any] | None = None  # The shapes of the model that took them first.
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Checkpoint) -> "Weights":
+        names = [name for name, kind in checkpoint.kinds.items() if kind == "model"]
+        return cls(checkpoint.path, {name: checkpoint.records(name) for name in names})
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Weights":
+        if not path.exists():
+            raise CheckpointError(
+                f"There are no weights at {path}. To continue a run that began from them, "
+                "use --resume DIR."
+            )
+        return cls(path, {"": [_read_file(path)]})
+
+    @property
+    def checksum(self) -> str:
+        return "+".join(r.checksum for name in sorted(self._records) for r in self._records[name])
+
+    @property
+    def used(self) -> bool:
+        return self._first is not None
+
+    def give(self, name: str, model: Any, backend: Backend) -> None:
+        """Load into a model of the same name; or else into the first one, and any just like it."""
+        own = backend.training.state(model)
+        shapes = {key: shape_of(value) for key, value in own.items()}
+        source = name if name in self._records else next(iter(self._records), None)
+        if source is None or (source != name and self._first not in (None, shapes)):
+            logger.warning("%s has no weights for `%s`, which keeps its own.", self.path, name)
+            return
+        saved = _unwrapped(shards.state_of(self._records[source], backend.tensors, copy=False), own)
+        fitting = {k: v for k, v in saved.items() if k in own and shape_of(v) == shapes[k]}
+        problems = "; ".join(mismatches(own, saved))
+        if not fitting:
+            raise CheckpointError(f"Nothing in {self.path} fits `{name}`: {problems}.")
+        backend.training.load(model, shards.all_fitted(fitting, own, copy=False))
+        self._first = self._first or shapes
+        logger.info(
+            "`%s` took %d of its %d tensors from %s.", name, len(fitting), len(own), self.path
+        )
+        if problems:
+            logger.warning("Keys of `%s` that do not match: %s.", name, problems)
+
+
+def _unwrapped(saved: Any, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the prefixes that DDP and `torch.compile` give to all keys."""
+    weights = dict(saved) if isinstance(saved, Mapping) else {}
+    for prefix in _WRAPPERS * 2:
+        if not any(key in own for key in weights):
+            weights = {str(key).removeprefix(prefix): value for key, value in weights.items()}
+    return weights
+
+
+def _read_file(path: Path) -> TensorFile:
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".safetensors":
+            content = TensorFile.read(path).state(backends.current_tensors(), copy=False)
+        elif suffix == ".pdparams":
+            content = pickles.read_paddle(path)
+        elif suffix in (".pt", ".pth", ".bin", ".ckpt", ".tar"):
+            content = pickles.read_torch(path)
+        else:
+            raise CheckpointError(
+                f"{path} is not a run, a checkpoint, or a .safetensors, .pt or .pdparams file."
+            )
+    except (
+        pickle.UnpicklingError,
+        EOFError,
+        RuntimeError,
+        ValueError,
+        KeyError,
+        IndexError,
+    ) as error:
+        raise CheckpointError(
+            f"{path} is damaged, or holds more than tensors and plain values, so reading it could "
+            f"run code ({type(error).__name__}). If you trust it, "
+            "load it yourself and save its `state_dict`."
+        ) from error
+    while isinstance(content, Mapping) and (
+        inner := next((k for k in _WRAPPING_KEYS if isinstance(content.get(k), Mapping)), None)
+    ):
+        content = content[inner]
+    items = content.items() if isinstance(content, Mapping) else ()
+    tensors = {str(key): value for key, value in items if backends.tensors_of(value)}
+    if not tensors:
+        keys = listed(content) if isinstance(content, Mapping) else "no keys"
+        raise CheckpointError(f"{path} holds no mapping from names to tensors. It has {keys}.")
+    record = TensorFile.of_flat({"dict": [[key, {"tensor": key}] for key in tensors]}, tensors)
+    if suffix == ".pdparams":  # Paddle saves bfloat16 as its bits.
+        record.tensors = {
+            key: ("bfloat16" if dtype == "uint16" else dtype, array)
+            for key, (dtype, array) in record.tensors.items()
+        }
+    return record

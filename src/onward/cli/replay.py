@@ -1,0 +1,170 @@
+"""`onward replay`: one step of a run again, with its samples."""
+
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from onward.checkpoints import manifest
+from onward.checkpoints.manifest import Manifest
+from onward.cli.rerun import answer, rerun, scratch_folder
+from onward.cli.views import output
+from onward.cli.views.output import shown
+from onward.config import stored
+from onward.config.write import flat
+from onward.data import split
+from onward.errors import OnwardError
+from onward.metrics.entries import means
+from onward.rundir import identity
+from onward.rundir.metadata import Journal, continuation
+from onward.rundir.sources import checkpoint_at
+from onward.rundir.stored_run import StoredRun
+
+
+def _prepare(run: StoredRun, folder: Path, step: int, attempt: int) -> int:
+    """A copy of the run as it was at its last checkpoint before `step`."""
+    kept = set(run.checkpoints)
+    start = max((each for each in kept if each < step), default=0)
+    (folder / "checkpoints").mkdir(parents=True)
+
+    def copy(step: int) -> Manifest:
+        with checkpoint_at(run.dir, step) as checkpoint:
+            shutil.copytree(checkpoint.path, folder / "checkpoints" / manifest.folder_name(step))
+        return checkpoint.manifest
+
+    for earlier in (manifest.needed_by(copy(start)) & kept) - {start} if start else ():
+        copy(earlier)
+    attempts = run.opened_with["attempts"]
+    parsed = attempts[attempt - 1].get("parsed")
+    for name in [stored.CONFIG, stored.PARSED][: 2 if parsed else 1]:
+        stem = Path(name).stem
+        later = (f"code/{stem}.until-attempt-{n}.yaml" for n in range(attempt, len(attempts)))
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(next(filter(None, map(run.read, later)), run.read(name)))
+    Journal(folder, run.journal()).update(step=start, references=[], parsed=parsed)
+    return start
+
+
+def _script_words(command: list[str]) -> list[str]:
+    """Without the hidden secrets, which the script has to find elsewhere."""
+    words = continuation(command[4:] if command[0] == "onward" else command[1:])
+    hidden = {at - (word == "???") for at, word in enumerate(words) if "???" in word}
+    return [word for at, word in enumerate(words) if at not in hidden and "???" not in word]
+
+
+def replay(
+    place: str, step: int, ranks: int | None, debug: bool, each: bool, as_json: bool
+) -> None:
+    run = StoredRun(place)
+    attempts = run.opened_with["attempts"]
+    number = max(n for n, each in enumerate(attempts, 1) if n == 1 or each["from_step"] < step)
+    attempt = attempts[number - 1]
+    ranks = 1 if debug else ranks or attempt["ranks"]
+    if not os.path.isdir(attempt["cwd"]):
+        attempt["cwd"] = os.getcwd()
+    threads = attempt["environment"].get("threads")
+    with scratch_folder() as folder:
+        start = _prepare(run, folder / "run", step, number)
+        then = flat(stored.stored_config(folder / "run"))
+        if not as_json:
+            print(f"Replaying from step {start} on {ranks} rank{'s' * (ranks > 1)}.", flush=True)
+
+        def again(stop_at: int, **probe: Any) -> Any:
+            (folder / "step.json").unlink(missing_ok=True)
+            rerun(
+                _script_words(attempt["command"]),
+                ranks,
+                folder,
+                {"describe": step - 1, **probe},
+                cwd=attempt["cwd"],
+                variables={"OMP_NUM_THREADS": str(threads)} if threads else {},
+                may_fail=True,
+                resume=folder / "run",
+                seed=attempt["seed"],
+                stop_at=stop_at,
+                checkpoint_every=max(1, step - 1) if each else 10**12,
+                keep=1000,
+            )
+            return answer(folder, "step")
+
+        if (found := again(step, debug=debug)) is None:
+            raise OnwardError(f"The run ended before step {step}.")
+        changes = StoredRun(folder / "run").journal()["attempts"][-1]["changes"]
+        changes = [line for line in changes if " -> " not in line]  # Against the last attempt.
+        now = flat(stored.stored_config(folder / "run"))
+        changes += [line for line in identity.changes(then, now) if not line.startswith("onward")]
+        changes += [
+            f"{line}, at step {each['from_step']}"
+            for each in attempts[:number]
+            for line in each["changes"]
+            if each["from_step"] > start
+        ]
+        alone = None
+        if each and found["samples"]:
+            shutil.rmtree(
+                folder / "run" / "checkpoints" / manifest.folder_name(step), ignore_errors=True
+            )
+            Journal(folder / "run", StoredRun(folder / "run").journal()).update(step=0)
+            alone = again(step, each=True)
+    recorded = {k: v for row in run.metrics if row["step"] == step for k, v in row.items()}
+    result = _result(step, found, alone, recorded) | {"changes": changes}
+    output.print_json(result) if as_json else _print(result)
+
+
+def _by_micro_batch(found: dict[str, Any]) -> list[dict[str, Any]]:
+    """Values logged outside the micro-batch loop have place 0 too, but never a later one."""
+    entries = [entry for entry in found["entries"] if not entry[1]]
+    inside = {name for entry in entries if entry[2] for name in entry[4]}
+    parts = []
+    for number, cut in enumerate(split.slices(found["sizes"])):
+        values = means([(0, 0, 0, 1, entry[4]) for entry in entries if entry[2] == number])
+        samples = found["samples"] and found["samples"][cut]
+        parts.append(
+            {"samples": samples, "values": {k: v for k, v in values.items() if k in inside}}
+        )
+    return parts
+
+
+def _result(
+    step: int, found: dict[str, Any], alone: Any, recorded: dict[str, Any]
+) -> dict[str, Any]:
+    values = means([entry for entry in found["entries"] if not entry[1]])
+    values |= {k: v for entry in found["entries"] if entry[1] for k, v in entry[4].items()}
+    return {
+        "step": step,
+        "samples": found["samples"],
+        "under_subset": found["under_subset"],
+        "values": values,
+        "recorded": {name: recorded[name] for name in values if name in recorded},
+        "micro_batches": _by_micro_batch(found) if len(found["sizes"]) > 1 else [],
+        "each": _by_micro_batch(alone) if alone else [],
+    }
+
+
+def _print(result: dict[str, Any]) -> None:
+    for change in result["changes"]:
+        print(f"Not as it ran: {shown(change)}")
+    print(f"Step {result['step']} has the samples {result['samples'] or 'of a stream, or none'}.")
+    if result["under_subset"]:
+        print(f"In the dataset under the Subset, those are {result['under_subset']}.")
+    for name, value in result["values"].items():
+        then = result["recorded"].get(name, value)
+        verdict = "not recorded" if name not in result["recorded"] else "as recorded"
+        print(
+            shown(
+                f"  {name} {value!r} "
+                f"({verdict if repr(then) == repr(value) else f'recorded: {then!r}'})"
+            )
+        )
+    for number, part in enumerate(result["micro_batches"]):
+        values = "  ".join(f"{name} {shown(value)}" for name, value in part["values"].items())
+        print(shown(f"Micro-batch {number}: {values}  samples {part['samples']}"))
+    for name in result["each"][0]["values"] if result["each"] else ():
+        scored = [
+            (p["values"][name], p["samples"][0]) for p in result["each"] if name in p["values"]
+        ]
+        if not any(isinstance(value, str) for value, _ in scored):
+            scored.sort(key=lambda pair: -math.inf if math.isnan(pair[0]) else -pair[0])
+            top = ", ".join(f"sample {index} ({shown(value)})" for value, index in scored[:3])
+            print(shown(f"Taken alone, `{name}` is highest for {top}."))

@@ -1,0 +1,125 @@
+"""`--slurm`: runs as SLURM jobs, through submitit."""
+
+import inspect
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from onward.config.scalars import scalar
+from onward.errors import OnwardError
+
+LOGS = Path("runs", ".slurm")
+_WARNING_SECONDS = 120  # Between SLURM's signal and the time limit.
+
+
+class Task:
+    """One node's share of a job. submitit pickles it, and calls `checkpoint` before it requeues."""
+
+    def __init__(self, words: Sequence[str], ranks: int, restarts: int, patience: float) -> None:
+        self._words, self._ranks, self._restarts, self._patience = (
+            list(words),
+            ranks,
+            restarts,
+            patience,
+        )
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __call__(self) -> int:
+        import submitit
+
+        job, options = submitit.JobEnvironment(), [f"--ranks={self._ranks}"]
+        options.append(f"--restarts={self._restarts}")
+        if job.num_nodes > 1:
+            port = 20000 + int(os.environ["SLURM_JOB_ID"]) % 10000
+            options += [f"--nnodes={job.num_nodes}", f"--node-rank={job.node}"]
+            options += [f"--master-addr={job.hostnames[0]}", f"--master-port={port}"]
+        # Left to pause by its own clock, the run would end before anything had it requeued.
+        environment = {k: v for k, v in os.environ.items() if k != "SLURM_JOB_END_TIME"}
+        command = [sys.executable, "-m", "onward", "run", *options, *self._words]
+        process = self._process = subprocess.Popen(command, env=environment)
+        # A cancellation and a pre-emption both come as TERM. SLURM itself requeues the second.
+        signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+        while not _has_ended(process):
+            time.sleep(0.2)
+        if status := process.wait():
+            sys.exit(status)
+        return status
+
+    def checkpoint(self) -> Any:
+        """Called in a signal handler, when the time is nearly up."""
+        import submitit
+
+        if self._process is not None:
+            self._process.terminate()
+            until = time.monotonic() + self._patience
+            while not _has_ended(self._process) and time.monotonic() < until:
+                time.sleep(0.2)
+        again = Task(self._words, self._ranks, self._restarts, self._patience)
+        return submitit.helpers.DelayedSubmission(again)
+
+
+def _has_ended(process: "subprocess.Popen[bytes]") -> bool:
+    """Unlike `poll`, this takes no lock, so a signal handler may interrupt it and call it too."""
+    flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+    return process.returncode is not None or os.waitid(os.P_PID, process.pid, flags) is not None
+
+
+def submit(
+    commands: Sequence[Sequence[str]], ranks: int, restarts: int, options: Sequence[str]
+) -> None:
+    """Each option is `name=value`, by the names of `sbatch`."""
+    try:
+        import submitit
+        from submitit.slurm import slurm
+    except ImportError:
+        raise OnwardError("--slurm needs submitit. Install onward's `slurm` extra.") from None
+    if not Path(commands[0][0]).is_file():
+        raise OnwardError(f"There is no script {commands[0][0]}.")
+    if not submitit.SlurmExecutor.affinity() > 0:
+        raise OnwardError("There is no `srun` here. Submit from a login node of the cluster.")
+    known = inspect.signature(slurm._make_sbatch_string).parameters
+    chosen: dict[str, Any] = {
+        "job_name": Path(commands[0][0]).stem,
+        "time": 240,
+        "ntasks_per_node": 1,
+    }
+    chosen |= {"cpus_per_task": ranks, "signal_delay_s": _WARNING_SECONDS, "stderr_to_stdout": True}
+    others: dict[str, Any] = {"requeue": True}
+    for option in options:
+        name, equals, value = option.lstrip("-").partition("=")
+        name = name.replace("-", "_")
+        (chosen if name in known else others)[name] = scalar(value) if equals else True
+    chosen["time"] = _minutes(str(chosen["time"]))
+    executor = submitit.SlurmExecutor(LOGS, max_num_timeout=10**6)
+    executor.update_parameters(**chosen, additional_parameters=others)
+    tasks = [Task(words, ranks, restarts, chosen["signal_delay_s"] * 0.75) for words in commands]
+    try:
+        with executor.batch():
+            jobs = [executor.submit(task) for task in tasks]
+    except submitit.core.utils.FailedJobError as error:
+        raise OnwardError(f"SLURM refused the job: {str(error).strip()}") from None
+    for job in jobs:
+        print(f"Submitted job {job.job_id}. Its output goes to {job.paths.stdout}.")
+
+
+def _minutes(text: str) -> int:
+    """From one of SLURM's forms of a time limit.
+
+    Examples:
+        >>> [_minutes(text) for text in ("90", "1:30:00", "2-0", "1-2:30", "5:30")]
+        [90, 90, 2880, 1590, 6]
+    """
+    days, dash, rest = text.rpartition("-")
+    parts = rest.split(":")
+    if not all(part.isdecimal() for part in (days or "0", *parts)) or len(parts) > 3:
+        raise OnwardError(f"`time={text}` is not minutes, H:M:S or D-H:M.")
+    units = (3600, 60, 1) if dash or len(parts) == 3 else (60, 1)
+    seconds = int(days or 0) * 86400 + sum(
+        int(n) * unit for n, unit in zip(parts, units, strict=False)
+    )
+    return -(-seconds // 60)

@@ -1,0 +1,100 @@
+"""Values and tables on the way out. Text from a run stays text."""
+
+import csv
+import datetime
+import json
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from onward.errors import OnwardError
+
+_COLOURS = {"running": "cyan", "finished": "green", "paused": "yellow", "crashed": "red"}
+
+
+def shown(value: Any) -> str:
+    """One value in a cell. It cannot move the cursor or recolour the terminal."""
+    if value is None:
+        return ""
+    text = f"{value:.5g}" if isinstance(value, float) else str(value)
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def printable(text: str) -> str:
+    """Several lines, with their control characters spelt out."""
+    return "\n".join(shown(line.expandtabs()) for line in text.split("\n"))
+
+
+def age(moment: str) -> str:
+    seconds = (
+        datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(moment)
+    ).total_seconds()
+    size, unit = next(
+        pair
+        for pair in ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
+        if max(1, seconds) >= pair[0]
+    )
+    return f"{max(0, int(seconds // size))}{unit}"
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(value: Any, *, indent: int | None = 1) -> None:
+    print(json.dumps(_strict(value), indent=indent))
+
+
+def print_csv(rows: Iterable[Sequence[Any]]) -> None:
+    def cell(value: Any) -> Any:
+        """A spreadsheet would run text that begins like a formula."""
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows([map(cell, row) for row in rows])
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """On a terminal, the columns that do not fit are left out and named.
+
+    Rich's own tables take seconds for a thousand rows, so it only measures and colours.
+    """
+    from rich.cells import cell_len, set_cell_size
+    from rich.console import Console
+    from rich.style import Style
+
+    screen = Console()
+    cells = [[shown(value) for value in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    if screen.is_terminal:
+        widths = [min(width, 40, screen.width) for width in widths]
+        while len(widths) > 1 and sum(widths) + 2 * len(widths) - 2 > screen.width:
+            widths.pop()
+    coloured = screen.is_terminal and not screen.no_color and not screen.is_dumb_terminal
+    for number, row in enumerate(cells):
+        parts = []
+        for title, text, width in zip(header, row, widths, strict=False):
+            cut = (
+                set_cell_size(text, width - 1) + "…"
+                if cell_len(text) > width
+                else set_cell_size(text, width)
+            )
+            style = "bold" if not number else _COLOURS.get(text) if title == "status" else None
+            parts.append(Style.parse(style).render(cut) if coloured and style else cut)
+        print("  ".join(parts).rstrip())
+    if hidden := cells[0][len(widths) :]:
+        print(f"No room for {', '.join(hidden)}. Use --csv, or a pipe."[: 3 * screen.width])
+
+
+def refuse_to_overwrite(target: Path, suffix: str) -> None:
+    """An earlier output of the same kind may be replaced, and nothing else."""
+    if target.exists() and (target.suffix != suffix or target.with_name("manifest.json").exists()):
+        raise OnwardError(
+            f"{target} exists, and is not an earlier {suffix} output. Choose another -o."
+        )

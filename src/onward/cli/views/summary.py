@@ -1,0 +1,109 @@
+"""Finding runs, and what can be said of one without reading all its metrics."""
+
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from onward.cli.views.output import shown
+from onward.errors import OnwardError
+from onward.metrics.rows import decode_rows
+from onward.rundir import metadata as journals
+from onward.rundir.remote import METRICS
+from onward.rundir.stored_run import StoredRun
+from onward.storage import Location, is_url
+
+_TAIL = 16384
+
+
+@dataclasses.dataclass
+class Summary:
+    name: str
+    dir: str
+    status: str
+    reason: str | None
+    step: int
+    steps: int | None
+    updated: str
+    config: dict[str, Any]  # Flat, with all else that is part of the run's identity.
+    latest: dict[str, Any]
+    best: dict[str, Any] | None
+
+
+def _number(value: Any) -> Any:
+    return float(value) if value in ("NaN", "Infinity", "-Infinity") else value
+
+
+def summarize(run: StoredRun) -> Summary:
+    journal = run.opened_with
+    latest = {name: _number(value) for name, value in journal["latest"].items()}
+    if journal["status"] == "running":  # The journal is as of the last checkpoint.
+        tail = run.read(METRICS, -_TAIL)
+        for row in decode_rows(tail.partition(b"\n")[2] if len(tail) == _TAIL else tail, METRICS):
+            latest.update(row)
+    identity, attempt = journal["identity"], journal["attempts"][-1]
+    config = {key: json.loads(text) for key, text in identity["config"].items()}
+    if identity["exact"]:
+        config["onward.exact"] = True
+    if identity["weights"]:
+        config["onward.weights"] = f"{journal['weights']} ({identity['weights'][:8]})"
+    best = journal["best"]
+    return Summary(
+        name=run.name,
+        dir=str(run.dir),
+        status=run.status_in(journal),
+        reason=journal["reason"],
+        step=max(journal["step"], latest.pop("step", 0)),
+        steps=journal["steps"],
+        updated=attempt.get("ended", attempt["started"]),
+        config={"script": identity["script"], **config, "seed": identity["seed"]},
+        latest=latest,
+        best=best
+        and {"name": best["rule"][1], "value": float(best["value"]), "step": best["step"]},
+    )
+
+
+def places_in(places: Sequence[str]) -> Iterator[str]:
+    """Each place that is a run, and each run directly under the others."""
+    for place in places:
+        if is_url(place):
+            there = Location(place)
+            below = [] if (there / journals.NAME).size() is not None else there.folders()
+            yield from [f"{there.url}/{name}" for name in below] or [place]
+        elif os.path.isdir(place) and not os.path.exists(os.path.join(place, journals.NAME)):
+            found = (os.path.join(place, name) for name in sorted(os.listdir(place)))
+            yield from (path for path in found if os.path.exists(os.path.join(path, journals.NAME)))
+        else:
+            yield place
+
+
+def runs_in(places: Sequence[str]) -> list[tuple[StoredRun, Summary]]:
+    """A run that cannot be read is named on standard error, unless it is the only one."""
+    found, problems = [], []
+    for place in places_in(places):
+        try:
+            run = StoredRun(place)
+            found.append((run, summarize(run)))
+        except OnwardError as error:
+            problems.append(str(error))
+        except (OSError, LookupError, TypeError, ValueError, AttributeError) as error:
+            problems.append(f"{place} cannot be read: {error!r}")
+    if not found:
+        raise OnwardError(problems[0] if problems else f"There is no run in {', '.join(places)}.")
+    for problem in problems:
+        print(f"warning: {shown(problem)}", file=sys.stderr)
+    return found
+
+
+def differing_keys(summaries: Sequence[Summary]) -> list[str]:
+    keys = dict.fromkeys(key for summary in summaries for key in summary.config)
+    first = summaries[0].config if summaries else {}
+    return [k for k in keys if any(repr(s.config.get(k)) != repr(first.get(k)) for s in summaries)]
+
+
+def labels(summaries: Sequence[Summary]) -> list[str]:
+    """Each run's name, or its whole path if names repeat."""
+    names = [summary.name for summary in summaries]
+    return names if len(set(names)) == len(names) else [summary.dir for summary in summaries]

@@ -1,0 +1,106 @@
+"""`pad`: tensors of unequal size as one batch, with a mask."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onward import backends
+from onward.errors import OnwardError
+
+_SHORT = 1024
+
+
+class Padded(NamedTuple):
+    """`is_padding` has the batch axis and the padded axes. `sizes` is [batch, padded axes]."""
+
+    values: Any
+    is_padding: Any
+    sizes: Any
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Padded":
+        """All three on `device`. A copy to a GPU never waits."""
+        ops: Any = backends.tensors_of(self.values)
+        return Padded(*(ops.move(member, device) for member in self))
+
+
+def pad(
+    tensors: Iterable[Any],
+    multiple_of: int = 1,
+    value: float = 0,
+    dims: int | Sequence[int] | None = None,
+) -> Padded:
+    """Stack tensors, with `value` after the end of each of their `dims`, up to a common size.
+
+    By default `dims` is the first axis of [T] and [T, D], and the last two of [C, H, W] and
+    beyond. The type, the device and the gradients are kept.
+
+    Examples:
+        >>> padded = pad([np.array([1, 2, 3]), np.array([4])], multiple_of=2)
+        >>> padded.values.tolist(), padded.is_padding[1].tolist(), padded.sizes.tolist()
+        ([[1, 2, 3, 0], [4, 0, 0, 0]], [False, True, True, True], [[3], [1]])
+    """
+    items = list(tensors)
+    ops = backends.tensors_of(items[0]) if items else None
+    if ops is None or any(
+        backends.tensors_of(x) is not ops for x in {type(x): x for x in items}.values()
+    ):
+        kinds = sorted({type(item).__name__ for item in items}) or "nothing"
+        raise OnwardError(
+            f"`pad` takes one or more tensors or arrays of one kind, and got {kinds}."
+        )
+    if not isinstance(multiple_of, int) or multiple_of < 1:
+        raise OnwardError(
+            f"`multiple_of` is {multiple_of!r}. It must be a whole number, 1 or more."
+        )
+    shapes = [item.shape for item in items]
+    axes = _axes(shapes, dims)
+    dtypes = sorted(map(ops.dtype, {item.dtype: item for item in items}.values()))
+    if len(dtypes) > 1:
+        raise OnwardError(
+            f"The tensors to pad have different types: {dtypes}. Convert them to one."
+        )
+    if "int" in dtypes[0] and not (
+        np.iinfo(dtypes[0]).min <= value <= np.iinfo(dtypes[0]).max and value == int(value)
+    ):
+        raise OnwardError(
+            f"{dtypes[0]} cannot hold the padding value {value}. Convert the tensors."
+        )
+
+    sizes = np.array([[shape[axis] for shape in shapes] for axis in axes], np.int64).T.copy()
+    common = (-(-sizes.max(axis=0) // multiple_of) * multiple_of).tolist()
+    whole = [common[axes.index(axis)] if axis in axes else n for axis, n in enumerate(shapes[0])]
+    values = ops.full([len(items), *whole], value, items[0])
+    ends = (np.arange(n) >= sizes[:, [place]] for place, n in enumerate(common))
+    is_padding = functools.reduce(_either, ends)
+    if len(whole) == 1 and whole[0] <= _SHORT and "int" in dtypes[0] and ops.device(values) is None:
+        # For rows of tokens, a call for each costs more than the copying.
+        ops.to_numpy(values)[~is_padding] = ops.to_numpy(ops.concatenate(items))
+    else:
+        for number, (item, shape) in enumerate(zip(items, shapes, strict=True)):
+            if 0 not in shape:
+                values[(number, *map(slice, shape))] = item
+    padded = Padded(values, ops.from_numpy(is_padding), ops.from_numpy(sizes))
+    return padded if ops.device(values) is None else padded.to(ops.device(values))
+
+
+def _either(earlier: Any, last: Any) -> Any:
+    """The mask of one more axis."""
+    return earlier[..., None] | np.expand_dims(last, tuple(range(1, earlier.ndim)))
+
+
+def _axes(shapes: list[tuple[int, ...]], dims: int | Sequence[int] | None) -> list[int]:
+    count = len(shapes[0])
+    asked = ([0] if count <= 2 else [-2, -1]) if dims is None else np.atleast_1d(dims).tolist()
+    if not asked or not all(-count <= axis < count for axis in asked):
+        raise OnwardError(f"A tensor of shape {tuple(shapes[0])} has no axes {asked} to pad.")
+    axes = sorted({axis % count for axis in asked})
+    others = [axis for axis in range(count) if axis not in axes]
+    for shape in shapes if others else {len(shape): shape for shape in shapes}.values():
+        if len(shape) != count or (others and any(shape[a] != shapes[0][a] for a in others)):
+            raise OnwardError(
+                f"Shapes {tuple(shapes[0])} and {tuple(shape)} differ outside the padded axes "
+                f"{axes}. Name all the axes that may differ in `dims`."
+            )
+    return axes

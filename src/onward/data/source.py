@@ -1,0 +1,183 @@
+"""Turning indices into a batch, here or in worker processes."""
+
+import copy
+import dataclasses
+import functools
+import operator
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onward import backends
+from onward.backends.protocol import Array
+from onward.dist import signals
+from onward.dist.seeding import Seeder
+from onward.errors import OnwardError
+
+Collate = Callable[[list[Any]], Any]
+Job = tuple[Array, str]  # The indices, and the moment that seeds their loading.
+
+
+class Columns:
+    """Arrays of equal length, whose rows are the samples."""
+
+    def __init__(self, arrays: Sequence[Any], names: list[Any] | None, kind: Any = tuple) -> None:
+        """Without `names`, a row is a `kind` of tuple; or if that is None, the one array's row."""
+        lengths = [int(array.shape[0]) if len(array.shape) else 0 for array in arrays]
+        if len(set(lengths)) > 1:
+            raise OnwardError(f"The dataset's arrays have different lengths: {lengths}.")
+        self.arrays = arrays
+        self._names = names
+        self._make = getattr(kind, "_make", tuple) if kind else operator.itemgetter(0)
+        self.is_tuple = names is None and self._make is tuple
+
+    def __len__(self) -> int:
+        return int(self.arrays[0].shape[0])
+
+    def __getitem__(self, index: int) -> Any:
+        return self.shaped([array[index] for array in self.arrays])
+
+    def shaped(self, values: list[Any]) -> Any:
+        if self._names is not None:
+            return dict(zip(self._names, values, strict=True))
+        return self._make(values)
+
+
+def unwrapped(dataset: Any) -> tuple[Any, Array | None]:
+    """The dataset under any `Subset`s, as `Columns` if it can be, and the rows that they keep."""
+    kept = None
+    for backend in backends.imported():
+        while subset := backend.data.subset(dataset):
+            dataset, indices = subset[0], np.asarray(subset[1], np.int64) % max(len(subset[0]), 1)
+            kept = indices if kept is None else indices[kept]
+        if columns := backend.data.columns(dataset):
+            return Columns(columns, None), kept
+    if backends.tensors_of(dataset):
+        return Columns([dataset], None, None), kept
+    if hasattr(dataset, "iloc"):
+        raise OnwardError("A data frame is not a dataset. Pass a dict of its columns' arrays.")
+    named = isinstance(dataset, Mapping) and 0 not in dataset
+    if (named or isinstance(dataset, tuple)) and len(dataset):
+        arrays = list(dataset.values() if named else dataset)
+        if all(map(backends.tensors_of, arrays)):
+            return Columns(arrays, list(dataset) if named else None, type(dataset)), kept
+        lists = all(isinstance(each, list) for each in arrays)
+        if named or lists or any(map(backends.tensors_of, arrays)):
+            raise OnwardError(
+                "A tuple or dict is read as columns, so each member must be an array or a tensor. "
+                "Convert the others with `numpy.asarray`, or pass a list of samples."
+            )
+    return dataset, kept
+
+
+class Source:
+    """Reads batches of a dataset that has a length."""
+
+    def __init__(self, dataset: Any, collate_fn: Collate | None) -> None:
+        self.dataset, self.kept = unwrapped(dataset)
+        self._collate_fn = collate_fn
+        # Gathering rows runs none of the user's code, so it needs no seeding.
+        self.gathers = isinstance(self.dataset, Columns) and collate_fn is None
+
+    def __len__(self) -> int:
+        return len(self.dataset if self.kept is None else self.kept)
+
+    def reader(self, seeder: Seeder) -> Callable[[Job], Any]:
+        framework = backends.current_tensors().NAME
+        if self.gathers:
+            return _Gatherer(self.dataset, self.kept, framework).read
+        return functools.partial(self._read, framework, seeder)
+
+    def _read(self, framework: str, seeder: Seeder, job: Job) -> Any:
+        rows = (job[0] if self.kept is None else self.kept[job[0]]).tolist()
+        collate = self._collate_fn or backends.tensors_named(framework).collate
+        seeder(job[1])
+        return collate(samples_of(self.dataset, rows))
+
+
+class _Gatherer:
+    """All that can be settled for a column is settled once, since a batch takes microseconds."""
+
+    def __init__(self, columns: Columns, kept: Array | None, framework: str) -> None:
+        self._arguments = columns, kept, framework
+        self._shaped, self._kept = tuple if columns.is_tuple else columns.shaped, kept
+        self._columns = [self._ways(array, framework) for array in columns.arrays]
+
+    @staticmethod
+    def _ways(
+        array: Any, framework: str
+    ) -> tuple[Callable[[Array, int], Any], Callable[[Any], Any]]:
+        """How to take rows, and how to make a batch of them."""
+        ops: Any = backends.tensors_of(array)
+        if not ops.is_dense(array):
+            raise OnwardError(
+                "A sparse tensor cannot be a dataset. Wrap it in a class that gives dense rows."
+            )
+        plain = ops.device(array) is None and ops.dtype(array) not in backends.arrays.CARRIERS
+        if not plain or getattr(array, "requires_grad", False):
+            return lambda rows, _: ops.rows(array, rows), lambda rows: rows
+        host = np.asarray(ops.to_numpy(array))
+        make = (backends.tensors_named(framework) if ops is backends.arrays else ops).from_numpy
+        # `take` is the faster, but it first copies the whole of an array that is not contiguous.
+        take = host.take if host.flags.c_contiguous else lambda rows, _: host[rows]
+        if not host.dtype.isnative:  # As in IDX and FITS files.
+            return take, lambda rows: make(rows.astype(rows.dtype.newbyteorder("=")))
+        return take, make if host.dtype.kind in "biufc" else np.ndarray.tolist
+
+    def read(self, job: Job) -> Any:
+        rows = job[0] if self._kept is None else self._kept[job[0]]
+        batch = []
+        for take, make in self._columns:
+            batch.append(make(take(rows, 0)))
+        return self._shaped(batch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Gatherer, self._arguments
+
+
+def samples_of(dataset: Any, rows: list[int]) -> Any:
+    read_many = getattr(dataset, "__getitems__", None)
+    return read_many(rows) if read_many else [dataset[row] for row in rows]
+
+
+def batches(
+    read: Callable[[Any], Any], jobs: Iterator[Any], workers: int, pin: bool = False
+) -> Generator[Any, None, None]:
+    """`read(job)` for each job. Workers start at the first batch, and live until this is closed."""
+    backend = backends.current()
+    if not workers or backend is None:
+        for job in jobs:  # Not `map`, which would take a dataset's StopIteration for the end.
+            yield read(job)
+        return
+    setup = functools.partial(signals.exit_with_parent, os.getpid())
+    with signals.blocked_for_workers():
+        loaded, close = backend.data.workers(read, jobs, workers, setup, pin)
+    try:
+        yield from loaded
+    finally:
+        close()
+
+
+def to_device(batch: Any, device: Any) -> Any:
+    """Move every tensor in a batch, and anything else that has `to`."""
+    if ops := backends.tensors_of(batch):
+        return ops.move(batch, device)
+    if callable(getattr(batch, "to", None)):
+        return batch.to(device)
+    if isinstance(batch, tuple | list):
+        items = [to_device(item, device) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, MutableMapping):
+        moved = copy.copy(batch)
+        for key, item in batch.items():
+            moved[key] = to_device(item, device)
+        return moved
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+        whole = copy.copy(batch)
+        for name, item in fields.items():
+            object.__setattr__(whole, name, to_device(item, device))  # It may be frozen.
+        return whole
+    return batch

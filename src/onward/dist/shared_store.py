@@ -1,0 +1,32 @@
+"""Messages between ranks that need no collective, so any thread can pass them at any time."""
+
+import itertools
+import threading
+
+from onward.dist import world
+
+_runs = itertools.count()
+
+
+class SharedStore:
+    """One run's keys in the ranks' store. All ranks must make theirs in the same order."""
+
+    def __init__(self) -> None:
+        self._store = world.group().store()
+        self._prefix = f"onward/{next(_runs)}/"
+
+    def put(self, key: str, text: str) -> None:
+        self._store.put(self._prefix + key, text)
+
+    def get(self, key: str) -> str | None:
+        return self._store.get(self._prefix + key)
+
+    def is_first(self, key: str) -> bool:
+        """Whether no rank has asked this before."""
+        return self._store.count(self._prefix + key) == 1
+
+    def wait(self, key: str, given_up: threading.Event) -> str | None:
+        pause = 0.0005
+        while (text := self.get(key)) is None and not given_up.wait(pause):
+            pause = min(pause * 1.2, 0.05)
+        return text

@@ -1,0 +1,106 @@
+"""Which rank this process is, and the process group, which is made when first needed."""
+
+import atexit
+import os
+import re
+from typing import NamedTuple
+
+from onward import backends
+from onward.backends.protocol import Group
+from onward import launcher
+from onward.errors import OnwardError
+
+# Each launcher's names for the rank, the number of ranks, and the rank on this node.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    # Not SLURM_NTASKS, which the batch shell has too, although it is one process.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+)
+
+
+class _Place(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int | None
+
+
+def _launched() -> _Place:
+    for rank, size, local in _LAUNCHERS:
+        if rank in os.environ and size in os.environ:
+            here = int(os.environ[local]) if local in os.environ else None
+            return _Place(int(os.environ[rank]), int(os.environ[size]), here)
+    return _Place(0, 1, None)
+
+
+def _existing() -> Group | None:
+    return next((b.group for b in backends.imported() if b.group.position()), None)
+
+
+def _position() -> tuple[int, int]:
+    return ((group := _existing()) and group.position()) or _launched()[:2]
+
+
+def rank() -> int:
+    """This process's number among all ranks, from 0."""
+    return _position()[0]
+
+
+def world_size() -> int:
+    """The number of ranks."""
+    return _position()[1]
+
+
+def local_rank() -> int:
+    """This process's number among the ranks of its machine. Without a launcher, its rank."""
+    launched = _launched()
+    known = launched.local_rank is not None and launched[:2] == _position()
+    return (launched.local_rank or 0) if known else rank()
+
+
+def is_distributed() -> bool:
+    """Whether there is more than one rank."""
+    return world_size() > 1
+
+
+def is_main() -> bool:
+    """Whether this is rank 0."""
+    return rank() == 0
+
+
+def is_node_main() -> bool:
+    """Whether this is the first rank of its machine."""
+    return local_rank() == 0
+
+
+def group() -> Group:
+    """The user's process group, or else one made now from the launcher's variables."""
+    if existing := _existing():
+        return existing
+    backend = backends.current()
+    if backend is None:
+        present = [name for name in backends.FRAMEWORKS if backends.installed(name)]
+        backend = backends.named(present[0] if present else "torch")
+    store_file = launcher.store_file()
+    if not store_file and "PADDLE_TRAINER_ENDPOINTS" not in os.environ:
+        _find_master()
+    backend.group.join(rank(), world_size(), local_rank(), store_file)
+    launcher.show_only_first_failure(rank())
+    owner = os.getpid()
+    atexit.register(lambda: backend.group.leave() if os.getpid() == owner else None)
+    return backend.group
+
+
+def _find_master() -> None:
+    """`srun` names the nodes, and leaves the address and the port to the program."""
+    if nodes := os.environ.get("SLURM_STEP_NODELIST"):
+        first = re.sub(r"\[(\w+)[^]]*\]", r"\1", nodes).split(",")[0]
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1" if first == nodes else first)
+        job, step = (int(os.environ.get(f"SLURM_{name}_ID", 0)) for name in ("JOB", "STEP"))
+        os.environ.setdefault("MASTER_PORT", str(20000 + (job * 16 + step) % 10000))
+    if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
+        raise OnwardError(
+            f"This is rank {rank()} of {world_size()}, but nothing says where the ranks meet. "
+            "Set MASTER_ADDR and MASTER_PORT, or launch with `onward run -n N`."
+        )

@@ -1,0 +1,57 @@
+"""Writing files so that a kill or a power cut leaves the old content or the new, whole."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from onward.errors import OnwardError
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    folder = path.is_dir()
+    if folder and os.name == "nt":
+        return  # Windows cannot open a folder.
+    descriptor = os.open(path, os.O_RDONLY if folder else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a new, empty file to write, which takes the place of `path` if the block succeeds."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        draft.touch()
+        yield draft
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace the content of `path` in one step."""
+    with replacing(path) as draft:
+        draft.write_bytes(text.encode(errors="backslashreplace"))
+
+
+def unused(path: Path) -> Path:
+    """`path`, or the first of `path-2`, `path-3`, ... that does not exist."""
+    candidate, number = path, 1
+    while candidate.exists():
+        number += 1
+        candidate = path.with_name(f"{path.name}-{number}")
+    return candidate
+
+
+def local(path: str | os.PathLike[str], taker: str) -> Path:
+    """A path that the user gave. As a path, a URL would quietly become a folder here."""
+    if "://" in os.fspath(path):
+        raise OnwardError(f"`{taker}` takes a path, not a URL. For a run's files, set `mirror`.")
+    return Path(path).expanduser()

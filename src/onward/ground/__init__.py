@@ -1,1 +1,0 @@
-"""Errors, configs, order, schedules and the run folder. Nothing here knows a framework."""

@@ -1,0 +1,1 @@
+"""Text logs: the console, the log files, and their upload to a URL."""

@@ -1,0 +1,178 @@
+"""Logged values between the call that gives them and the flush that averages them."""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from onward import backends
+from onward.errors import OnwardError
+from onward.metrics import values
+from onward.metrics.rows import Row
+
+# One call: its step, its row in that step, its place in the order of summation, weight and values.
+Entry = tuple[int, int, int, float, dict[str, Any]]
+
+_MOST_NAMES = 100_000
+_ROW = operator.itemgetter(0, 1)
+_ORDER = operator.itemgetter(0, 1, 2)
+
+
+class Recorder:
+    """Takes values now, and gives them as plain numbers later."""
+
+    def __init__(self, scrub: Callable[[str], str] = str) -> None:
+        """Text passes through `scrub`."""
+        self.step = 1  # The step that values now count for.
+        self.place = 0
+        self.weight: float = 1
+        self.muted = False
+        self._entries: list[Entry] = []
+        self._names: set[str] = set()  # Keys that are known to be text.
+        # How to hold a value, by its type. It is the whole cost of a call, so it is looked up once.
+        self._holders: dict[type, Callable[[Any], Any]] = {kind: kind for kind in values.PLAIN}
+
+        self.scrub_with(scrub)
+
+    def scrub_with(self, scrub: Callable[[str], str]) -> None:
+        self._holders[str] = self.scrub = scrub
+
+    def __call__(
+        self, mapping: Mapping[str, Any] | None = None, /, *, weight: Any = None, **named: Any
+    ) -> None:
+        """Log numbers, one-element tensors or text. Never waits for the device or another rank.
+
+        Calls in one step, on all ranks, are averaged by `weight`.
+        """
+        if mapping is not None:
+            plain = type(mapping) is dict and mapping.keys() <= self._names
+            named = {**(mapping if plain else _flattened(mapping, "")), **named}
+        held, holders = {}, self._holders
+        try:
+            for name, value in named.items():
+                held[name] = holders[type(value)](value)
+        except (KeyError, ValueError, RuntimeError):
+            held = {name: self._hold(value, name) for name, value in _flattened(named, "").items()}
+        if mapping is not None and not plain:
+            self._names = set(held) if len(self._names) > _MOST_NAMES else self._names.union(held)
+        if "step" in held:
+            raise OnwardError(
+                "`step` is the count that each value is stored under. Choose another name."
+            )
+        if weight is None:
+            weight = self.weight
+        elif type(weight := self._hold(weight, "weight")) in values.PLAIN and (
+            type(weight) is str or not weight >= 0
+        ):
+            raise OnwardError(f"`weight` is {weight!r}. It must be a number, 0 or more.")
+        if not self.muted:
+            self._entries.append((self.step, 0, self.place, weight, held))
+
+    def _hold(self, value: Any, name: str) -> Any:
+        held = values.hold(value, name)
+        if (ops := backends.tensors_of(value)) and ops is not backends.arrays:
+            self._holders[type(value)] = ops.scalar
+        return self.scrub(held) if type(held) is str else held
+
+    def add_row(self, row: dict[str, Any]) -> None:
+        """Values that are already means over the ranks, for a row of their own."""
+        self._entries.append((self.step, len(self._entries) + 1, 0, 1, row))
+
+    def has_any(self) -> bool:
+        """Whether anything was logged in the current step."""
+        return bool(self._entries) and self._entries[-1][0] == self.step
+
+    def has(self, name: str) -> bool:
+        """Whether `name` was logged in the current step."""
+        current = itertools.takewhile(lambda e: e[0] == self.step, reversed(self._entries))
+        return any(name in entry[4] for entry in current)
+
+    def peek(self) -> list[Entry]:
+        """The current step's entries, which stay where they are."""
+        self._entries = self.drain()
+        return [entry for entry in self._entries if entry[0] == self.step]
+
+    def drain(self) -> list[Entry]:
+        """What was logged since the last time. This waits for the device."""
+        entries, self._entries = self._entries, []
+        every = itertools.chain.from_iterable(entry[4].values() for entry in entries)
+        if values.PLAIN.issuperset(map(type, itertools.chain(every, (e[3] for e in entries)))):
+            return entries
+        weights: dict[Any, Any] = {number: entry[3] for number, entry in enumerate(entries)}
+        waiting: list[tuple[dict[Any, Any], Any]] = [
+            (holder, key)
+            for holder in (weights, *(entry[4] for entry in entries))
+            for key, value in holder.items()
+            if type(value) not in values.PLAIN
+        ]
+        numbers = values.read([holder[key] for holder, key in waiting])
+        for (holder, key), number in zip(waiting, numbers, strict=True):
+            holder[key] = number
+        return [(*entry[:3], weights[number], entry[4]) for number, entry in enumerate(entries)]
+
+
+def _flattened(mapping: Any, prefix: str) -> dict[str, Any]:
+    if not isinstance(mapping, Mapping):
+        raise OnwardError(f"Values need names: write `log(name=value)`, not `log({mapping!r})`.")
+    flat = {}
+    for name, value in mapping.items():
+        if type(value) is not float and isinstance(value, Mapping):
+            flat.update(_flattened(value, f"{prefix}{name}/"))
+        elif value is not None:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def means(entries: list[Entry]) -> dict[str, Any]:
+    """Each name's weighted mean. A name with no weight at all is left out."""
+    if len(entries) == 1:
+        return entries[0][4] if entries[0][3] else {}
+    columns: dict[str, list[tuple[float, Any]]] = {}
+    for _, _, _, weight, named in entries:
+        for name, value in named.items():
+            columns.setdefault(name, []).append((weight, value))
+    averaged = {name: values.mean(pairs) for name, pairs in columns.items()}
+    return {name: value for name, value in averaged.items() if value is not None}
+
+
+def in_order(by_rank: Iterable[list[Entry]]) -> list[Entry]:
+    """All ranks' entries in an order that does not depend on the number of ranks."""
+    return sorted(itertools.chain.from_iterable(by_rank), key=_ORDER)
+
+
+def window_means(entries: list[Entry]) -> dict[str, Any]:
+    """For the screen, where the last digits do not matter and the latest text is wanted."""
+    by_names: dict[tuple[str, ...], list[Entry]] = {}
+    for entry in entries:
+        if entry[3] and not entry[1]:
+            by_names.setdefault(tuple(entry[4]), []).append(entry)
+    parts: dict[str, list[tuple[float, Any]]] = {}
+    for names, alike in by_names.items():  # The same calls come in each step, so take them at once.
+        weights = [entry[3] for entry in alike]
+        total, equal = sum(weights), weights.count(weights[0]) == len(weights)
+        columns = zip(*(entry[4].values() for entry in alike), strict=True)
+        for name, column in zip(names, columns, strict=True):
+            mean = column[-1]
+            if column[0] != mean or column.count(mean) < len(column):
+                with contextlib.suppress(TypeError):  # Text.
+                    mean = (
+                        sum(column) / len(column)
+                        if equal
+                        else sum(map(operator.mul, weights, column)) / total
+                    )
+            parts.setdefault(name, []).append((total, mean))
+    return {
+        name: pairs[0][1] if len(pairs) == 1 else values.mean(pairs)
+        for name, pairs in parts.items()
+    }
+
+
+def rows_of(entries: list[Entry]) -> list[Row]:
+    """The file's rows for entries that are in order."""
+    if len(set(map(_ROW, entries))) == len(entries):  # Nothing to average.
+        return [
+            {"step": step, **named} for step, _, _, weight, named in entries if weight and named
+        ]
+    grouped = ((step, means(list(group))) for (step, _), group in itertools.groupby(entries, _ROW))
+    return [{"step": step, **row} for step, row in grouped if row]

@@ -1,0 +1,54 @@
+"""Pictures from the loop, as PNG files."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onward import backends
+from onward.backends.protocol import Array
+from onward.errors import OnwardError
+from onward.files import replacing
+
+
+def write_image(media: Path, name: str, step: int, image: Any) -> None:
+    from PIL import Image
+
+    folder = media / (re.sub(r"[^\w-]+", "_", name) or "_")
+    if ops := backends.tensors_of(image):
+        array = backends.arrays.from_numpy(ops.to_numpy(image), ops.dtype(image))
+        image = Image.fromarray(_pixels(array, name))
+    elif not isinstance(image, Image.Image) and not hasattr(image, "savefig"):
+        raise OnwardError(
+            f"`{name}` is a {type(image).__name__}, not a tensor, an image or a figure."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / f"step-{step:08d}.png") as draft:
+        (image.savefig if hasattr(image, "savefig") else image.save)(draft, format="png")
+
+
+def _pixels(array: Array, name: str) -> Array:
+    shape = array.shape
+    batch: Any = array[None, None] if array.ndim == 2 else array[None] if array.ndim == 3 else array
+    if batch.ndim == 4 and batch.shape[1] in (1, 3, 4):
+        batch = batch.transpose(0, 2, 3, 1)
+    if batch.ndim != 4 or batch.shape[3] not in (1, 3, 4) or not batch.size:
+        raise OnwardError(
+            f"`{name}` has shape {shape}. A picture is [H, W], [C, H, W] or [H, W, C] with 1, 3 or "
+            "4 channels, and a batch is [N, C, H, W]."
+        )
+    if batch.dtype != np.uint8:
+        batch = np.nan_to_num(batch.astype(np.float64), posinf=0, neginf=0)
+        low, high = batch.min(), batch.max()
+        if low < 0 or high > 1:
+            batch = (batch - low) / ((high - low) or 1)
+        batch = (batch * 255).round().astype(np.uint8)
+    count, height, width, channels = batch.shape
+    columns, gap = math.ceil(math.sqrt(count)), int(count > 1)
+    rows = -(-count // columns)
+    tiles = np.pad(batch, [(0, rows * columns - count), (0, gap), (0, gap), (0, 0)])
+    tiles = tiles.reshape(rows, columns, height + gap, width + gap, channels).swapaxes(1, 2)
+    grid: Array = tiles.reshape(rows * (height + gap), columns * (width + gap), channels)
+    return grid[..., 0] if channels == 1 else grid

@@ -1,0 +1,64 @@
+"""`metrics.jsonl`: one JSON object on each line."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from onward.errors import OnwardError
+
+Row = dict[str, Any]
+
+# JSON has no such numbers, so they are stored as text that `float` reads.
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_ENCODER = msgspec.json.Encoder()
+
+
+def spelt(value: Any) -> Any:
+    """A logged value as JSON can hold it."""
+    if type(value) is float and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return value.encode(errors="backslashreplace").decode() if type(value) is str else value
+
+
+def encode_rows(rows: list[Row]) -> tuple[bytes, bool]:
+    """The lines, and whether they may hold a value that is not finite."""
+    try:
+        if b"null" not in (lines := _ENCODER.encode_lines(rows)):
+            return lines, False
+    except UnicodeEncodeError:
+        pass
+    return _ENCODER.encode_lines([{k: spelt(v) for k, v in row.items()} for row in rows]), True
+
+
+def decode_rows(content: bytes, source: object) -> list[Row]:
+    """A last line that is still being written is left out."""
+    whole = memoryview(content)[: content.rfind(b"\n") + 1]
+    try:
+        rows: list[Row] = msgspec.json.Decoder(dict).decode_lines(whole)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise OnwardError(f"{source} is damaged: {error}. Remove the line there.") from None
+    if b'NaN"' in content or b'Infinity"' in content:
+        for row in rows:
+            row.update(
+                {k: _NOT_FINITE[v] for k, v in row.items() if type(v) is str and v in _NOT_FINITE}
+            )
+    return rows
+
+
+def cut_back(path: Path, size: int | None = None) -> int:
+    """Cut the file to its whole lines within `size` bytes, reading only its end. Give its size."""
+    with path.open("a+b") as file:
+        end = file.seek(0, os.SEEK_END)
+        keep = end if size is None else min(size, end)
+        while keep:
+            start = file.seek(max(0, keep - 4096))
+            found = file.read(keep - start).rfind(b"\n") + 1
+            keep = start + found
+            if found:
+                break
+        if keep != end:
+            file.truncate(keep)
+    return keep

@@ -1,1 +1,0 @@
-"""Data, metrics, checkpoints, gradient sync and optimizer helpers. None imports another."""

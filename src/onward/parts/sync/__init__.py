@@ -1,1 +1,0 @@
-"""Making each rank's gradients those of the whole batch."""

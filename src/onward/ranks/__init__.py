@@ -1,1 +1,0 @@
-"""What several processes need in common: collectives, seeding, logging and signals."""

@@ -1,0 +1,83 @@
+"""Telling the user's own code from libraries, and noticing when it has changed."""
+
+import functools
+import os
+import sys
+import sysconfig
+from pathlib import Path
+
+import xxhash
+
+_ONWARD = str(Path(__file__).parent) + os.sep
+_STANDARD = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_REFLECTION = ("asdict", "astuple", "getattr", "vars", "__dict__")
+_not_own: set[str] = set()  # Thousands of modules, which need only one look.
+
+
+def is_onward(file: str) -> bool:
+    return file.startswith(_ONWARD)
+
+
+@functools.cache
+def is_library(file: str) -> bool:
+    """Whether a source file belongs to Python, to an installed package or to `onward`."""
+    return file.startswith((_ONWARD, "<frozen", *_STANDARD)) or any(p in file for p in _INSTALLED)
+
+
+def script() -> Path | None:
+    """The file that Python was started with. A notebook has none."""
+    file = getattr(sys.modules.get("__main__"), "__file__", None)
+    return Path(file).absolute() if file and os.path.isfile(file) else None
+
+
+def project_root() -> Path:
+    main = script()
+    return main.parent if main and not is_library(str(main)) else Path.cwd()
+
+
+def checksum(name: str) -> str | None:
+    """Of a file named relative to the project. Line ends do not count."""
+    try:
+        return xxhash.xxh3_64_hexdigest(
+            (project_root() / name).read_bytes().replace(b"\r\n", b"\n")
+        )
+    except OSError:
+        return None
+
+
+def own_modules(known: dict[str, str]) -> dict[str, str]:
+    """The checksums of the user's imported modules, the script included, that are not `known`."""
+    root, found = project_root(), {}
+    for title in sys.modules.keys() - _not_own:
+        module = sys.modules.get(title)
+        # Through `vars`, because lazy modules import on any attribute.
+        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
+        if not isinstance(file, str) or not file.endswith(".py") or is_library(file):
+            _not_own.add(title)
+            continue
+        if "_remote_module_non_scriptable" in file or "torchinductor_" in file:
+            continue  # Written by torch into a scratch folder.
+        same_drive = Path(file).absolute().drive == root.drive
+        name = Path(os.path.relpath(file, root) if same_drive else file).as_posix()
+        if name not in known and (digest := checksum(name)):
+            found[name] = digest
+    return dict(sorted(found.items()))
+
+
+def attributes_named() -> set[str] | None:
+    """The attributes that the user's modules spell out. None if they may reach others too."""
+    import ast
+
+    named = set()
+    for name in own_modules({}):
+        try:
+            tree = ast.parse((project_root() / name).read_bytes())
+        except (OSError, SyntaxError, ValueError):  # It is being edited.
+            return None
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute):
+                named.add(node.attr)
+            elif isinstance(node, ast.Name) and node.id in _REFLECTION:
+                return None
+    return named if script() and named.isdisjoint(_REFLECTION) else None
