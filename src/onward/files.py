@@ -1,5 +1,6 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, whole."""
 
+import datetime
 import os
 import uuid
 from collections.abc import Iterator
@@ -39,6 +40,11 @@ def write_text(path: Path, text: str) -> None:
     """Replace the content of `path` in one step."""
     with replacing(path) as draft:
         draft.write_bytes(text.encode(errors="backslashreplace"))
+
+
+def timestamp() -> str:
+    """The local time with its zone, as stored files give it."""
+    return datetime.datetime.now().astimezone().isoformat(timespec="seconds")
 
 
 def unused(path: Path) -> Path:

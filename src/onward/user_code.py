@@ -1,10 +1,12 @@
 """Telling the user's own code from libraries, and noticing when it has changed."""
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
 from pathlib import Path
+from types import FrameType
 
 import xxhash
 
@@ -81,3 +83,13 @@ def attributes_named() -> set[str] | None:
             elif isinstance(node, ast.Name) and node.id in _REFLECTION:
                 return None
     return named if script() and named.isdisjoint(_REFLECTION) else None
+
+
+def frames() -> list[FrameType]:
+    """The frames of the user's code on this thread's stack, from the innermost."""
+    found, frame = [], inspect.currentframe()
+    while frame is not None:
+        if not is_library(frame.f_code.co_filename):
+            found.append(frame)
+        frame = frame.f_back
+    return found

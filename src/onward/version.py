@@ -1,3 +1,4 @@
 """The version of the package."""
 
 __version__ = "0.1.0"
+FORMAT = 1

@@ -1,20 +1,88 @@
-"""A checkpoint's `manifest.json`, and the names of checkpoint folders."""
+"""A checkpoint's `manifest.json`, and the names of checkpoint folders.
+
+The structs here are the stored format: their fields are written in the order in which they are
+declared, under the `name` of a field if it has one.
+"""
 
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import xxhash
 
 from onward.errors import CheckpointError, DamageError
+from onward.version import FORMAT
 
-FORMAT = 1
 NAME = "manifest.json"
 
-Manifest = dict[str, Any]
+_BLANK_CHECKSUM = "0" * 16
 
-_BLANK = "0" * 16
+
+class LoopPlan(msgspec.Struct, frozen=True):
+    """The steps and the data of one call of `run.steps`. Steps count on through a run's loops."""
+
+    start: int  # The number of steps that the earlier loops took.
+    total: int  # The number of steps that the run will have taken when this loop is done.
+    first_epoch: int
+    data: dict[str, Any]  # The properties of the loader that decide which samples a step holds.
+    fingerprint: list[Any] = msgspec.field(name="sketch")  # Of the dataset.
+    offset: int  # A step's index plus this is its position in the loader's order.
+    per_epoch: int  # The steps in an epoch, or 0 if the data has no epochs.
+    micro_batches: list[int]  # The size of each, over all ranks.
+    end: int | None = None  # The step at which the loop ended, which a `break` makes early.
+    best_before: int | None = None  # The step that had the best score when the loop began.
+
+    def epoch_of(self, index: int) -> int:
+        return (index + self.offset) // self.per_epoch if self.per_epoch else self.first_epoch
+
+
+class BestScore(msgspec.Struct, frozen=True):
+    rule: tuple[str, str]  # "min" or "max", and the name of a logged value.
+    step: int
+    value: int | bool | float | str  # JSON has no infinities, so those are text.
+
+
+class MetricsPosition(msgspec.Struct, frozen=True):
+    """How far `metrics.jsonl` had come. A resume cuts the file back to here."""
+
+    size: int = msgspec.field(name="bytes")
+    # The latest step in the file under "step", and the `repr` of each value of that step.
+    last_step: dict[str, Any] = msgspec.field(name="last")
+    latest: dict[str, Any]  # The latest value of each name.
+
+
+class FileEntry(msgspec.Struct, frozen=True):
+    size: int = msgspec.field(name="bytes")
+    checksum: str
+
+
+class SavedPosition(msgspec.Struct, frozen=True):
+    """The part of a manifest that says where the run was. The rest is about the tracked state."""
+
+    step: int
+    loops: list[LoopPlan]
+    stopped: str | None
+    results: dict[str, str]
+    metrics: MetricsPosition
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    step: int
+    time: str
+    ranks: int
+    kinds: dict[str, str] = msgspec.field(name="objects")  # Of each tracked object, by name.
+    best: BestScore | None
+    loops: list[LoopPlan] = msgspec.field(name="phases")
+    stopped: str | None  # The reason given to `run.stop`.
+    results: dict[str, str]  # The means of each evaluation outside a loop, as JSON.
+    metrics: MetricsPosition
+    modes: dict[str, Any] = {}  # See `modes.py`.
+    groups: dict[str, Any] = {}  # See `groups.py`.
+    # For each object, the keys of the weights that must stay finite.
+    finite_weights: dict[str, list[str]] = msgspec.field(name="watched")
+    files: dict[str, FileEntry]
 
 
 def folder_name(step: int) -> str:
@@ -36,26 +104,29 @@ def steps_in(checkpoints: Path) -> list[int]:
 
 
 def encode(manifest: Manifest) -> str:
-    """The checksum, which comes first, is of the text with zeros in its place."""
-    rest = {key: value for key, value in manifest.items() if key not in ("checksum", "format")}
-    text = json.dumps({"checksum": _BLANK, "format": FORMAT, **rest}, indent=1) + "\n"
-    return text.replace(_BLANK, xxhash.xxh3_64_hexdigest(text.encode()), 1)
+    """The file's text. It begins with a checksum of the text as it is with zeros in that field."""
+    fields = {"checksum": _BLANK_CHECKSUM, "format": FORMAT, **msgspec.to_builtins(manifest)}
+    text = json.dumps(fields, indent=1) + "\n"
+    return text.replace(_BLANK_CHECKSUM, xxhash.xxh3_64_hexdigest(text.encode()), 1)
 
 
 def decode(content: bytes, source: object) -> Manifest:
+    """Check and read the file's content. `source` names the file in errors."""
     try:
-        manifest: Manifest = json.loads(content)
-        blanked = content.replace(manifest["checksum"].encode(), _BLANK.encode(), 1)
-        whole = xxhash.xxh3_64_hexdigest(blanked) == manifest["checksum"]
+        fields = json.loads(content)
+        blanked = content.replace(fields["checksum"].encode(), _BLANK_CHECKSUM.encode(), 1)
+        is_whole = xxhash.xxh3_64_hexdigest(blanked) == fields["checksum"]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        whole = False
-    if not whole:
+        is_whole = False
+    if not is_whole:
         raise DamageError(f"{source} is damaged: its content does not match its checksum.")
-    if manifest["format"] > FORMAT:
-        raise CheckpointError(
-            f"{source} has format {manifest['format']}. Upgrade onward to read it."
-        )
-    for name in manifest["files"]:
+    if fields["format"] > FORMAT:
+        raise CheckpointError(f"{source} has format {fields['format']}. Upgrade onward to read it.")
+    try:
+        manifest = msgspec.convert(fields, Manifest)
+    except msgspec.ValidationError as error:
+        raise DamageError(f"{source} is damaged: {error}.") from None
+    for name in manifest.files:
         if not is_file_name(name):
             raise DamageError(f"{source} names {name!r}, which is not a file of its own folder.")
     return manifest
@@ -66,13 +137,3 @@ def read(checkpoint: Path) -> Manifest:
         return decode((checkpoint / NAME).read_bytes(), checkpoint / NAME)
     except FileNotFoundError:
         raise DamageError(f"{checkpoint / NAME} is missing.") from None
-
-
-def needed_by(manifest: Manifest) -> set[int]:
-    """The steps whose checkpoints are kept beside this one, however old they are.
-
-    They are the best, and those that a resume comes by: each earlier loop's last, and its best.
-    """
-    steps = [phase.get(key) for phase in manifest["phases"][1:] for key in ("start", "best_before")]
-    steps.append(manifest["best"] and manifest["best"]["step"])
-    return {step for step in steps if step is not None}

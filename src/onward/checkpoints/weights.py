@@ -10,7 +10,7 @@ from onward import backends
 from onward.backends import pickles
 from onward.backends.protocol import Backend
 from onward.checkpoints import shards
-from onward.checkpoints.folder import Checkpoint
+from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tracked import mismatches, shape_of
 from onward.errors import CheckpointError, listed
@@ -31,7 +31,7 @@ class Weights:
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> "Weights":
         names = [name for name, kind in checkpoint.kinds.items() if kind == "model"]
-        return cls(checkpoint.path, {name: checkpoint.records(name) for name in names})
+        return cls(checkpoint.path, {name: checkpoint.files_of(name) for name in names})
 
     @classmethod
     def of_file(cls, path: Path) -> "Weights":

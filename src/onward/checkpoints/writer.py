@@ -1,195 +1,234 @@
-"""Taking checkpoints: a quick copy at the commit point, and the rest in the background."""
+"""`CheckpointWriter`: a quick copy between two steps, and the writing in the background."""
 
-import json
+import copy
+import itertools
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
 
 from onward import files
-from onward.checkpoints import manifest as manifests
+from onward.checkpoints import retention
+from onward.checkpoints.checkpoint import Checkpoint, file_name
 from onward.checkpoints.finite import not_finite
-from onward.checkpoints.folder import Checkpoint, CheckpointFolder, file_name
+from onward.checkpoints.folder import CheckpointFolder
+from onward.checkpoints.manifest import BestScore, FileEntry, Manifest, SavedPosition
 from onward.checkpoints.snapshot import Snapshots
 from onward.checkpoints.tensor_file import TensorFile
-from onward.checkpoints.tracked_state import Keeper
+from onward.checkpoints.tracked_state import TrackedState
 from onward.config.settings import BestRule, Settings
 from onward.dist import collectives, world
+from onward.dist.shared_store import SharedStore
 from onward.errors import CheckpointError, OnwardError, listed
-from onward.metrics.rows import Row
-from onward.run.attempt import Attempt
-from onward.rundir import metadata
 
 logger = logging.getLogger("onward")
 
-Taken = dict[str, Callable[[], TensorFile]]
+
+class RunFolder(Protocol):
+    """What the writer needs of the rest of the run's folder. Only rank 0 calls it."""
+
+    def prepare_for_checkpoint(self) -> None:
+        """Make sure that what a manifest refers to is on the disk, or raise."""
+
+    def record_checkpoint(self, manifest: Manifest) -> None:
+        """A checkpoint has been published. This is called from the writer's thread."""
+
+    def record_best(self, best: BestScore) -> None:
+        """The latest checkpoint has turned out to be the best."""
 
 
-class Saver:
-    def __init__(self, attempt: Attempt, keeper: Keeper, settings: Settings) -> None:
-        self.latest: Checkpoint | None = keeper.checkpoint
-        self.best: dict[str, Any] | None = self.latest.manifest["best"] if self.latest else None
-        self.rule = settings.best or (BestRule(*self.best["rule"]) if self.best else None)
-        self.failure: BaseException | None = None  # Of the background write, for the loop to raise.
-        self.longest = 0.0  # Seconds that a write has taken.
-        self._attempt, self._keeper, self._keep = attempt, keeper, settings.keep
-        self._store = CheckpointFolder(attempt.folder / "checkpoints")
+class _Copy(NamedTuple):
+    """A tracked object as it was at the save."""
+
+    name: str
+    content: Callable[[], TensorFile]
+
+
+class CheckpointWriter:
+    """Owns the writing thread and its buffers, and knows the latest and the best checkpoint."""
+
+    def __init__(
+        self,
+        folder: CheckpointFolder,
+        run_folder: RunFolder,
+        tracked: TrackedState,
+        store: SharedStore | None,
+        settings: Settings,
+        latest: Checkpoint | None,
+    ) -> None:
+        # On ranks other than 0, this is brought up to date only by a save that is waited for.
+        self.latest = latest
+        self.best = latest.manifest.best if latest else None
+        self.rule = settings.best or (BestRule(*self.best.rule) if self.best else None)
+        self.longest_write = 0.0  # In seconds.
+        self._folder, self._run_folder, self._tracked = folder, run_folder, tracked
+        self._store, self._keep = store, settings.keep
         self._snapshots = Snapshots()
-        self._writer: threading.Thread | None = None
-        self._given_up = threading.Event()
-        self._count = 0
-        attempt.finish_writing = self.abandon
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None  # Of the thread, for `wait` to raise.
+        self._abandoned = threading.Event()
+        self._save_numbers = itertools.count(1)
 
-    def better_in(self, rows: list[Row], step: int) -> dict[str, Any] | None:
-        """The new best, if the rows of `step` beat the old one."""
-        if self.rule is None:
-            return None
-        mode, name = self.rule
-        scores = [row[name] for row in rows[-64:] if row["step"] == step and name in row]
-        if not scores or isinstance(scores[-1], str) or math.isnan(score := scores[-1]):
-            return None
-        if self.best is not None and tuple(self.best["rule"]) == self.rule:
-            old = float(self.best["value"])
-            if score <= old if mode == "max" else score >= old:
-                return None
-        return {
-            "rule": list(self.rule),
-            "step": step,
-            "value": score if math.isfinite(score) else str(score),
-        }
+    def consider_score(self, rows: list[dict[str, Any]], step: int) -> bool:
+        """Whether the `rows` make `step` the best so far. If so, the caller must save it."""
+        best = retention.new_best(self.rule, self.best, rows, step)
+        self.best = best or self.best
+        return best is not None
 
-    def _take(self) -> Taken:
-        self.wait()  # The buffers are in use until then.
-        return {
-            name: self._snapshots.take(name, *tracked.flat())
-            for name, tracked in self._keeper.objects.items()
-            if world.is_main() or tracked.is_sharded or not self._keeper.is_replicated(tracked)
-        }
+    def consider_late_score(self, rows: list[dict[str, Any]], step: int) -> None:
+        """Mark the latest checkpoint if it scored best after it was saved. All ranks must call."""
+        best, latest = retention.new_best(self.rule, self.best, rows, step), self.latest
+        if best is None or latest is None or latest.step != step:
+            return
+        if not self._tracked.has_weights_of(latest):
+            return  # The score belongs to weights that no checkpoint has.
+        self.best = best
+        if world.is_main():
+            manifest = msgspec.structs.replace(latest.manifest, best=best)
+            try:
+                self._folder.replace_manifest(manifest)
+            except OSError as error:
+                raise CheckpointError(f"Cannot mark {latest.path} as the best: {error}.") from error
+            self._folder.rotate(self._keep, manifest)
+            self._run_folder.record_best(best)
 
-    def save(self, step: int, position: dict[str, Any], *, wait: bool) -> None:
+    def save(self, position: SavedPosition, *, wait: bool) -> None:
         """All ranks must call. With `wait`, the checkpoint is on the disk when this returns."""
-        objects, rank, taken = self._keeper.objects, world.rank(), self._take()
+        self.wait()  # The last write is using the buffers until then.
+        objects, rank, copies = self._tracked.objects, world.rank(), self._copy_state()
         sharded = [name for name, tracked in objects.items() if tracked.is_sharded]
-        own = {file_name(name, rank): (name, taken[name]) for name in (sharded if rank else taken)}
-        own.update(self._of_other_ranks(taken))
-        manifest = {"step": step, "time": metadata.now(), "ranks": world.world_size()}
-        manifest |= {"objects": {name: tracked.kind for name, tracked in objects.items()}}
-        manifest |= {"best": self.best, **position, **self._keeper.beside_state()}
-        self._count += 1
-        job = (json.loads(json.dumps(manifest)), own, f"shards/{self._count}" if sharded else None)
+        to_write = {file_name(name, rank): copies[name] for name in (sharded if rank else copies)}
+        to_write |= self._files_of_other_ranks(copies)
+        shards_key = f"shards/{next(self._save_numbers)}" if sharded else None
+        job = self._manifest(position), to_write, shards_key
         if wait:
             self._write(*job)
             self.wait()
             self.latest = collectives.broadcast(self.latest)
-        elif own or not rank:
-            self._writer = threading.Thread(target=self._write, args=job, name="onward-writer")
-            self._writer.start()
+        elif to_write or not rank:
+            self._thread = threading.Thread(target=self._write, args=job, name="onward-writer")
+            self._thread.start()
 
-    def _of_other_ranks(self, taken: Taken) -> dict[str, tuple[str, Callable[[], TensorFile]]]:
-        """On rank 0, the objects that other ranks have differently, such as generators."""
-        objects = self._keeper.objects
+    def _copy_state(self) -> dict[str, _Copy]:
+        return {
+            name: _Copy(name, self._snapshots.take(name, *tracked.flat()))
+            for name, tracked in self._tracked.objects.items()
+            if world.is_main() or tracked.is_sharded or not self._tracked.is_replicated(tracked)
+        }
+
+    def _files_of_other_ranks(self, copies: dict[str, _Copy]) -> dict[str, _Copy]:
+        """Send rank 0 the objects that differ from its own, such as generators, for it to write."""
         names = [
-            n for n, t in objects.items() if not (t.is_sharded or self._keeper.is_replicated(t))
+            name
+            for name, tracked in self._tracked.objects.items()
+            if not (tracked.is_sharded or self._tracked.is_replicated(tracked))
         ]
         if not names or not world.is_distributed():
             return {}
-        checksums = collectives.gather({name: taken[name]().checksum for name in names})
-        if all(theirs == checksums[0] for theirs in checksums):
+        checksums = collectives.gather({name: copies[name].content().checksum for name in names})
+        if all(each == checksums[0] for each in checksums):
             return {}
-        own = {n: taken[n]() for n in names if checksums[world.rank()][n] != checksums[0][n]}
-        everyone = collectives.gather(own)
+        differing = [name for name in names if checksums[world.rank()][name] != checksums[0][name]]
+        by_rank = collectives.gather({name: copies[name].content() for name in differing})
         return {
-            file_name(name, rank): (name, lambda record=record: record)  # type: ignore[misc]
-            for rank, records in enumerate(everyone if world.is_main() else ())
-            for name, record in records.items()
+            file_name(name, rank): _Copy(name, lambda content=content: content)  # type: ignore[misc]
+            for rank, contents in enumerate(by_rank if world.is_main() else ())
+            for name, content in contents.items()
         }
 
-    def _write(
-        self,
-        manifest: dict[str, Any],
-        own: dict[str, tuple[str, Callable[[], TensorFile]]],
-        key: str | None,
-    ) -> None:
-        step, began, board = manifest["step"], time.monotonic(), self._attempt.board
-        try:
-            for name, record in own.values():
-                self._refuse_not_finite(name, record(), step)
-            if own or world.is_main():
-                manifest["files"] = self._store.write(
-                    step, {f: record() for f, (_, record) in own.items()}
-                )
-            if key and board and not world.is_main():
-                board.put(f"{key}/{world.rank()}", json.dumps(manifest["files"]))
-            elif world.is_main():
-                for rank in range(1, world.world_size()) if key and board else ():
-                    if (theirs := board and board.wait(f"{key}/{rank}", self._given_up)) is None:
-                        return
-                    manifest["files"].update(json.loads(theirs or ""))
-                self._publish(manifest)
-            self._attempt.saved_step = step
-        except OSError as error:
-            self.failure = self._store.discard(step, error)
-        except Exception as error:
-            self.failure = error
-        self.longest = max(self.longest, time.monotonic() - began)
-
-    def _publish(self, manifest: dict[str, Any]) -> None:
-        attempt = self._attempt
-        assert attempt.journal is not None
-        attempt.check_lock()
-        files.sync(attempt.folder / "metrics.jsonl")  # The manifest counts on its length.
-        self.latest = self._store.publish(manifest)
-        attempt.saved_step = manifest["step"]
-        self._store.rotate(self._keep, manifests.needed_by(manifest))
-        attempt.journal.update(
-            step=manifest["step"], best=manifest["best"], latest=manifest["metrics"]["latest"]
+    def _manifest(self, position: SavedPosition) -> Manifest:
+        """Without its files. It shares nothing with what training goes on to change."""
+        tracked = self._tracked
+        manifest = Manifest(
+            **msgspec.structs.asdict(position),
+            time=files.timestamp(),
+            ranks=world.world_size(),
+            kinds={name: each.kind for name, each in tracked.objects.items()},
+            best=self.best,
+            modes=tracked.modes(),
+            groups=tracked.added_groups(),
+            finite_weights=tracked.finite_weights,
+            files={},
         )
-        logger.debug("Saved %s.", self.latest.path)
-        if attempt.mirror is not None:
-            attempt.mirror.soon()
+        return copy.deepcopy(manifest)
 
-    def _refuse_not_finite(self, name: str, record: TensorFile, step: int) -> None:
-        if keys := not_finite(record, self._keeper.watched.get(name, ())):
-            kept = f"The last good one is {self.latest.path}." if self.latest else ""
+    def _write(self, manifest: Manifest, copies: dict[str, _Copy], shards_key: str | None) -> None:
+        began = time.monotonic()
+        try:
+            for name, content in copies.values():
+                self._refuse_not_finite(name, content(), manifest.step)
+            contents = {file: each.content() for file, each in copies.items()}
+            entries = (
+                self._folder.write(manifest.step, contents) if contents or world.is_main() else {}
+            )
+            complete = self._join_entries(entries, shards_key)
+            if complete is not None:
+                self._publish(msgspec.structs.replace(manifest, files=complete))
+        except OSError as error:
+            self._failure = self._folder.discard(manifest.step, error)
+        except Exception as error:
+            self._failure = error
+        self.longest_write = max(self.longest_write, time.monotonic() - began)
+
+    def _join_entries(
+        self, entries: dict[str, FileEntry], shards_key: str | None
+    ) -> dict[str, FileEntry] | None:
+        """On rank 0, the entries of all ranks' files once they are written. Elsewhere, None.
+
+        They go through the store, because this thread must not use the training's collectives.
+        """
+        if shards_key is None or self._store is None:
+            return entries if world.is_main() else None
+        if not world.is_main():
+            self._store.put(f"{shards_key}/{world.rank()}", msgspec.json.encode(entries).decode())
+            return None
+        for rank in range(1, world.world_size()):
+            if (text := self._store.wait(f"{shards_key}/{rank}", self._abandoned)) is None:
+                return None
+            entries |= msgspec.json.decode(text, type=dict[str, FileEntry])
+        return entries
+
+    def _publish(self, manifest: Manifest) -> None:
+        self._run_folder.prepare_for_checkpoint()
+        self.latest = self._folder.publish(manifest)
+        self._folder.rotate(self._keep, manifest)
+        self._run_folder.record_checkpoint(manifest)
+        logger.debug("Saved %s.", self.latest.path)
+
+    def _refuse_not_finite(self, name: str, content: TensorFile, step: int) -> None:
+        if keys := not_finite(content, self._tracked.finite_weights.get(name, ())):
+            kept = f" The last good checkpoint is {self.latest.path}." if self.latest else ""
             raise OnwardError(
                 f"After step {step}, `{name}` has weights that are not finite: {listed(keys, 3)}. "
-                f"No checkpoint is made of them. {kept}".strip()
+                f"No checkpoint is made of them.{kept}"
             )
 
     def check_weights(self, step: int) -> None:
-        """Raise now if the weights are not finite, and not only at the next save."""
-        for name, tracked in self._keeper.objects.items():
-            if self._keeper.watched.get(name):
+        """Raise now if the weights are not finite, instead of at the next save."""
+        for name, tracked in self._tracked.objects.items():
+            if self._tracked.finite_weights.get(name):
                 self._refuse_not_finite(name, TensorFile.of_flat(*tracked.flat()), step)
 
-    def mark_best(self, best: dict[str, Any]) -> None:
-        """A score that came after its step's checkpoint. All ranks must call."""
-        latest = self.latest
-        if latest is None or latest.step != best["step"] or not self._keeper.has_weights_of(latest):
-            return  # It is the score of weights that no checkpoint has.
-        self.best = best
-        if world.is_main():
-            try:
-                self._store.amend(latest.step, best=best)
-            except OSError as error:
-                raise CheckpointError(f"Cannot mark {latest.path} as the best: {error}.") from error
-            self._store.rotate(self._keep, manifests.needed_by({**latest.manifest, "best": best}))
-            self._attempt.note(best=best)
+    def raise_if_failed(self) -> None:
+        """Raise the error of a background write, if there was one, without waiting."""
+        if self._failure is not None:
+            self.wait()
 
     def wait(self) -> None:
-        """Until the write in the background is over. Raises what it raised."""
-        if self._writer is not None:
-            self._writer.join()
-        if (failure := self.failure) is not None:
-            self.failure = None
+        """Wait until the background write is over, and raise its error if it had one."""
+        if self._thread is not None:
+            self._thread.join()
+        if (failure := self._failure) is not None:
+            self._failure = None
             raise failure
 
     def abandon(self, seconds: float | None = None) -> None:
-        """The attempt is failing: let this rank's write finish, but wait for no other rank's."""
-        self._given_up.set()
-        if self._writer is not None:
-            self._writer.join(seconds)
-        if self.failure is not None:
-            logger.error("%s", self.failure)
+        """The attempt is ending. Let this rank's write finish, but wait for no other rank's."""
+        self._abandoned.set()
+        if self._thread is not None:
+            self._thread.join(seconds)
+        if self._failure is not None:
+            logger.error("%s", self._failure)

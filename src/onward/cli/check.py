@@ -9,13 +9,13 @@ import numpy as np
 
 from onward import backends
 from onward.checkpoints import manifest
-from onward.checkpoints.folder import Checkpoint
+from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.shards import whole_arrays
 from onward.cli.rerun import answer, rerun, scratch_folder
 from onward.cli.views.output import shown
 from onward.cli.views.show import first_difference
 from onward.errors import OnwardError, listed
-from onward.rundir.stored_run import StoredRun
+from onward.rundir.reader import RunReader
 
 _CAUSES = {
     "optimizer": "an untracked optimizer",
@@ -34,16 +34,16 @@ def _checkpoint(folder: Path, step: int) -> Checkpoint:
 
 def _parting(a: Path, b: Path) -> tuple[int, str] | None:
     """The first step after which two runs differ, and in what."""
-    runs = StoredRun(a / "run"), StoredRun(b / "run")
+    runs = RunReader(a / "run"), RunReader(b / "run")
     logged = first_difference(runs[0].metrics, runs[1].metrics)
     value = logged and (logged["step"], "the logged `{name}` ({a!r} and {b!r})".format(**logged))
     for step in sorted({*runs[0].checkpoints} & {*runs[1].checkpoints}):
         ours, theirs = _checkpoint(a, step), _checkpoint(b, step)
         for name in ours.kinds:
-            for file in (f for f in ours.manifest["files"] if f.partition(".")[0] == name):
-                if ours.manifest["ranks"] != theirs.manifest["ranks"] and ".rank-" in file:
+            for file in (f for f in ours.manifest.files if f.partition(".")[0] == name):
+                if ours.manifest.ranks != theirs.manifest.ranks and ".rank-" in file:
                     continue
-                if ours.manifest["files"][file] != theirs.manifest["files"].get(file):
+                if ours.manifest.files[file] != theirs.manifest.files.get(file):
                     also = f", and {value[1]}" if value and value[0] == step else ""
                     return step, f"`{name}{_first_tensor(ours, theirs, file)}`{also}"
         if value and value[0] <= step:
@@ -54,7 +54,7 @@ def _parting(a: Path, b: Path) -> tuple[int, str] | None:
 
 
 def _first_tensor(ours: Checkpoint, theirs: Checkpoint, file: str) -> str:
-    others = theirs.read(file).tensors if file in theirs.manifest["files"] else {}
+    others = theirs.read(file).tensors if file in theirs.manifest.files else {}
     record = ours.read(file)
     for key in sorted(record.tensors, key=lambda key: record.tree.find(f'"tensor":"{key}"')):
         if key not in others or record.tensors[key][1].tobytes() != others[key][1].tobytes():
@@ -104,10 +104,10 @@ def _causes(a: Path, lost: dict[str, list[str]], before_stop: bool) -> Iterator[
 def _is_close(a: Path, b: Path, stop: int, end: int) -> bool:
     """Whether typical weights part by far less than they have moved since the stop."""
     checkpoints = _checkpoint(a, stop), _checkpoint(a, end), _checkpoint(b, end)
-    for name, keys in checkpoints[1].manifest["watched"].items():
+    for name, keys in checkpoints[1].manifest.finite_weights.items():
         if checkpoints[1].kinds[name] != "model" or name not in checkpoints[0].kinds or not keys:
             continue
-        tensors = [whole_arrays(checkpoint.records(name)) for checkpoint in checkpoints]
+        tensors = [whole_arrays(checkpoint.files_of(name)) for checkpoint in checkpoints]
         before, ours, theirs = (
             np.concatenate(
                 [backends.arrays.from_numpy(each[k][1], each[k][0]).ravel()[:65536] for k in keys]
@@ -142,7 +142,7 @@ def check(words: Sequence[str], steps: int, ranks: int) -> bool:
             )
 
         run(a, steps)
-        taken = StoredRun(a / "run").checkpoints
+        taken = RunReader(a / "run").checkpoints
         if (end := max(taken, default=0)) < 2:
             raise OnwardError(f"The script took {end} steps of `run.steps`, and a check needs two.")
         run(b, stop := end // 2)
@@ -182,7 +182,7 @@ def _judge_move(a: Path, c: Path, stop: int, end: int) -> bool:
     parting = _parting(a, c)
     if parting is None:
         print("Continued on one rank, it has the same bits too.")
-    elif not StoredRun(a / "run").journal()["identity"]["exact"] and _is_close(a, c, stop, end):
+    elif not RunReader(a / "run").read_metadata().identity.exact and _is_close(a, c, stop, end):
         print(
             "Continued on one rank, its weights agree to rounding. For the same bits, set `exact`."
         )

@@ -127,7 +127,7 @@ def config(
 @app.command(epilog="Example: onward stop runs/config-3fa2c1d9")
 def stop(folder: RunFolder) -> None:
     """Ask a live run to finish its step, save and exit. It works from any machine with the disk."""
-    from onward.cli.verify import stop
+    from onward.cli.stop import stop
 
     stop(folder)
 

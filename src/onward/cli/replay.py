@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from onward.checkpoints import manifest
+from onward.checkpoints import manifest, retention
 from onward.checkpoints.manifest import Manifest
 from onward.cli.rerun import answer, rerun, scratch_folder
 from onward.cli.views import output
@@ -17,12 +17,13 @@ from onward.data import split
 from onward.errors import OnwardError
 from onward.metrics.entries import means
 from onward.rundir import identity
-from onward.rundir.metadata import Journal, continuation
+from onward.rundir import metadata as run_metadata
+from onward.rundir.metadata import continuation
+from onward.rundir.reader import RunReader
 from onward.rundir.sources import checkpoint_at
-from onward.rundir.stored_run import StoredRun
 
 
-def _prepare(run: StoredRun, folder: Path, step: int, attempt: int) -> int:
+def _prepare(run: RunReader, folder: Path, step: int, attempt: int) -> int:
     """A copy of the run as it was at its last checkpoint before `step`."""
     kept = set(run.checkpoints)
     start = max((each for each in kept if each < step), default=0)
@@ -33,16 +34,16 @@ def _prepare(run: StoredRun, folder: Path, step: int, attempt: int) -> int:
             shutil.copytree(checkpoint.path, folder / "checkpoints" / manifest.folder_name(step))
         return checkpoint.manifest
 
-    for earlier in (manifest.needed_by(copy(start)) & kept) - {start} if start else ():
+    for earlier in (retention.needed_by(copy(start)) & kept) - {start} if start else ():
         copy(earlier)
-    attempts = run.opened_with["attempts"]
-    parsed = attempts[attempt - 1].get("parsed")
+    attempts = run.metadata.attempts
+    parsed = attempts[attempt - 1].parsed
     for name in [stored.CONFIG, stored.PARSED][: 2 if parsed else 1]:
         stem = Path(name).stem
         later = (f"code/{stem}.until-attempt-{n}.yaml" for n in range(attempt, len(attempts)))
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(next(filter(None, map(run.read, later)), run.read(name)))
-    Journal(folder, run.journal()).update(step=start, references=[], parsed=parsed)
+    run_metadata.write(folder, run.metadata.replace(step=start, references=[], parsed=parsed))
     return start
 
 
@@ -56,14 +57,13 @@ def _script_words(command: list[str]) -> list[str]:
 def replay(
     place: str, step: int, ranks: int | None, debug: bool, each: bool, as_json: bool
 ) -> None:
-    run = StoredRun(place)
-    attempts = run.opened_with["attempts"]
-    number = max(n for n, each in enumerate(attempts, 1) if n == 1 or each["from_step"] < step)
+    run = RunReader(place)
+    attempts = run.metadata.attempts
+    number = max(n for n, each in enumerate(attempts, 1) if n == 1 or each.from_step < step)
     attempt = attempts[number - 1]
-    ranks = 1 if debug else ranks or attempt["ranks"]
-    if not os.path.isdir(attempt["cwd"]):
-        attempt["cwd"] = os.getcwd()
-    threads = attempt["environment"].get("threads")
+    ranks = 1 if debug else ranks or attempt.ranks
+    cwd = attempt.cwd if os.path.isdir(attempt.cwd) else os.getcwd()
+    threads = attempt.environment.get("threads")
     with scratch_folder() as folder:
         start = _prepare(run, folder / "run", step, number)
         then = flat(stored.stored_config(folder / "run"))
@@ -73,15 +73,15 @@ def replay(
         def again(stop_at: int, **probe: Any) -> Any:
             (folder / "step.json").unlink(missing_ok=True)
             rerun(
-                _script_words(attempt["command"]),
+                _script_words(attempt.command),
                 ranks,
                 folder,
                 {"describe": step - 1, **probe},
-                cwd=attempt["cwd"],
+                cwd=cwd,
                 variables={"OMP_NUM_THREADS": str(threads)} if threads else {},
                 may_fail=True,
                 resume=folder / "run",
-                seed=attempt["seed"],
+                seed=attempt.seed,
                 stop_at=stop_at,
                 checkpoint_every=max(1, step - 1) if each else 10**12,
                 keep=1000,
@@ -90,22 +90,24 @@ def replay(
 
         if (found := again(step, debug=debug)) is None:
             raise OnwardError(f"The run ended before step {step}.")
-        changes = StoredRun(folder / "run").journal()["attempts"][-1]["changes"]
-        changes = [line for line in changes if " -> " not in line]  # Against the last attempt.
+        changes = RunReader(folder / "run").metadata.attempts[-1].changes
+        changes = [line for line in changes if not identity.is_difference(line)]
         now = flat(stored.stored_config(folder / "run"))
-        changes += [line for line in identity.changes(then, now) if not line.startswith("onward")]
         changes += [
-            f"{line}, at step {each['from_step']}"
+            line for line in identity.differences(then, now) if not line.startswith("onward")
+        ]
+        changes += [
+            f"{line}, at step {each.from_step}"
             for each in attempts[:number]
-            for line in each["changes"]
-            if each["from_step"] > start
+            for line in each.changes
+            if each.from_step > start
         ]
         alone = None
         if each and found["samples"]:
             shutil.rmtree(
                 folder / "run" / "checkpoints" / manifest.folder_name(step), ignore_errors=True
             )
-            Journal(folder / "run", StoredRun(folder / "run").journal()).update(step=0)
+            run_metadata.write(folder / "run", RunReader(folder / "run").metadata.replace(step=0))
             alone = again(step, each=True)
     recorded = {k: v for row in run.metrics if row["step"] == step for k, v in row.items()}
     result = _result(step, found, alone, recorded) | {"changes": changes}
@@ -113,7 +115,7 @@ def replay(
 
 
 def _by_micro_batch(found: dict[str, Any]) -> list[dict[str, Any]]:
-    """Values logged outside the micro-batch loop have place 0 too, but never a later one."""
+    """Values logged outside the micro-batch loop also carry number 0, and never another."""
     entries = [entry for entry in found["entries"] if not entry[1]]
     inside = {name for entry in entries if entry[2] for name in entry[4]}
     parts = []

@@ -1,23 +1,15 @@
-"""`onward stop` and `onward verify`."""
+"""`onward verify`."""
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from onward.checkpoints import manifest
 from onward.cli.views.output import print_json, shown
 from onward.errors import DamageError, OnwardError
-from onward.rundir.metadata import STOP_FILE
+from onward.rundir.reader import RunReader
 from onward.rundir.sources import checkpoint_at
-from onward.rundir.stored_run import StoredRun, open_run
-
-
-def stop(folder: Path) -> None:
-    if (status := open_run(folder).status) != "running":
-        raise OnwardError(f"{folder} is {status}, so there is nothing to stop.")
-    (folder / STOP_FILE).touch()
-    print(f"Asked {folder} to save and exit after its step.")
+from onward.rundir.stored_run import open_run
 
 
 def _problem(read: Callable[[], object]) -> str | None:
@@ -28,27 +20,27 @@ def _problem(read: Callable[[], object]) -> str | None:
     return None
 
 
-def _check_checkpoint(run: StoredRun, step: int, logged_to: int) -> None:
+def _check_checkpoint(run: RunReader, step: int, logged_to: int) -> None:
     try:
         with checkpoint_at(run.dir, step) as checkpoint:
             checkpoint.verify()
     except OnwardError:
-        if step in run.checkpoints:  # Else a live run rotated it away meanwhile.
+        if step in run.checkpoints:  # Otherwise a live run rotated it away meanwhile.
             raise
         return
-    if logged_to < min(step, checkpoint.manifest["metrics"]["last"]["step"]):
+    if logged_to < min(step, checkpoint.manifest.metrics.last_step["step"]):
         raise DamageError(f"its files are whole, but metrics.jsonl ends at step {logged_to}.")
 
 
-def verify(place: str, as_json: bool) -> bool:
-    run, rows = open_run(place), list[dict[str, Any]]()
+def verify(source: str, as_json: bool) -> bool:
+    run, rows = RunReader(source), list[dict[str, Any]]()
     steps = run.checkpoints  # Before the metrics, which a live run writes first.
-    problems = {"config.yaml": _problem(lambda: run.config)}
+    problems = {"config.yaml": _problem(lambda: open_run(source).config)}
     problems["metrics.jsonl"] = _problem(lambda: rows.extend(run.metrics[-1:]))
     for step in steps:
         check = functools.partial(_check_checkpoint, run, step, rows[0]["step"] if rows else -1)
         problems[f"checkpoints/{manifest.folder_name(step)}"] = _problem(check)
-    if (reached := run.opened_with["step"]) and not steps:
+    if (reached := run.metadata.step) and not steps:
         problems["checkpoints"] = f"the run reached step {reached}, and has none."
     if as_json:
         print_json(problems)

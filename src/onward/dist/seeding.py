@@ -19,15 +19,19 @@ _seed_numpy, _hash = np.random.seed, xxhash.xxh3_128_intdigest
 
 
 class Seeder:
-    """Seeds Python, NumPy and the frameworks that were imported when it was made."""
+    """Seeds Python, NumPy and the frameworks from the run's seed and a moment's name."""
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
-        self._frameworks = [seed for each in backends.imported() for seed in each.tensors.seeders()]
         self._key = xxhash.xxh3_64_intdigest(str(seed).encode())
+        self.find_frameworks()
+
+    def find_frameworks(self) -> None:
+        """From now on, seed every framework that the script has imported so far."""
+        self._frameworks = [seed for each in backends.imported() for seed in each.tensors.seeders()]
 
     def __call__(self, moment: str) -> None:
-        """Stored runs rely on the names of moments, and on how they become seeds."""
+        """Stored runs rely on names such as "step/12", and on how they become seeds."""
         bits = _hash(moment.encode(), self._key)
         # Equal seeds would give equal streams in NumPy and torch, so each takes other bits.
         _seed_python(bits)

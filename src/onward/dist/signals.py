@@ -22,45 +22,66 @@ ENDING = tuple(
 
 
 class Paused(SystemExit):
-    """Ends the program with a saved, unfinished run. The code after the loop does not run."""
+    """Ends the program with an unfinished run. The code after the loop does not run.
 
-    def __init__(self, reason: str) -> None:
+    `agreed` says that all ranks raise it at the same step, after they have saved that step.
+    """
+
+    def __init__(self, reason: str, *, agreed: bool = False) -> None:
         super().__init__(PAUSED)
-        self.reason = reason
+        self.reason, self.agreed = reason, agreed
 
 
 class Signals:
-    """Handles the ending signals until closed."""
+    """Handles the ending signals until it is closed.
 
-    def __init__(self, *, overheard: bool) -> None:
-        """With `overheard`, `arrived` works while the main thread is stuck in a collective."""
-        self.received: str | None = None
+    A signal raises `Paused` at once, except inside `deferred`, where it only sets `received`.
+    """
+
+    def __init__(self, *, several_ranks: bool) -> None:
+        self.received: str | None = None  # The name of the first signal.
         self.raised: Paused | None = None
-        self.deferring = False  # True while there is a step to finish first.
+        self._deferring = False
         self._owner = os.getpid()
         self._interrupted_at: float | None = None
-        self._previous: dict[int, Any] = {}
-        self._wire: tuple[socket.socket, socket.socket] | None = None
-        self._wakeup, self._overheard = -1, False
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in ENDING}
-            if overheard:
-                self._wire = socket.socketpair()
-                for end in self._wire:
-                    end.setblocking(False)
-                self._wakeup = signal.set_wakeup_fd(
-                    self._wire[1].fileno(), warn_on_full_buffer=False
-                )
+        self._previous_handlers: dict[int, Any] = {}
+        # Python runs a handler only when the main thread runs Python code, which it does not while
+        # it waits in a collective. But it writes each signal's number to this socket at once.
+        self._sockets: tuple[socket.socket, socket.socket] | None = None
+        self._previous_wakeup, self._seen_on_socket = -1, False
+        if threading.current_thread() is not threading.main_thread():
+            return
+        self._previous_handlers = {number: signal.signal(number, self._handle) for number in ENDING}
+        if several_ranks:
+            self._sockets = socket.socketpair()
+            for end in self._sockets:
+                end.setblocking(False)
+            writing = self._sockets[1].fileno()
+            self._previous_wakeup = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
 
-    def arrived(self) -> bool:
-        """For other threads. A handler runs only when the main thread is running Python."""
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """There is work to finish before the process may end."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+
+    def raise_if_received(self) -> None:
+        if self.received:
+            self.raised = Paused(self.received)
+            raise self.raised
+
+    def has_arrived(self) -> bool:
+        """For other threads. It works while the main thread is waiting in a collective."""
         with contextlib.suppress(OSError):
-            if self._wire is not None and set(self._wire[0].recv(4096)).intersection(ENDING):
-                self._overheard = True
-        return self._overheard or self.received is not None
+            if self._sockets is not None and set(self._sockets[0].recv(4096)).intersection(ENDING):
+                self._seen_on_socket = True
+        return self._seen_on_socket or self.received is not None
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._owner:  # A process that the script forked.
+        if os.getpid() != self._owner:  # This is a process that the script forked.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         if number == signal.SIGINT:
@@ -68,22 +89,23 @@ class Signals:
             if self._interrupted_at and time.monotonic() - self._interrupted_at > 0.1:
                 os._exit(128 + number)
             self._interrupted_at = time.monotonic()
-        first, self.received = self.received is None, self.received or signal.Signals(number).name
-        if first and not self.deferring:
-            self.raised = Paused(self.received)
-            raise self.raised
-        if first and number == signal.SIGINT:
+        if self.received is not None:
+            return
+        self.received = signal.Signals(number).name
+        if not self._deferring:
+            self.raise_if_received()
+        if number == signal.SIGINT:
             os.write(2, b"\nFinishing this step and saving. Ctrl-C again leaves at once.\n")
 
     def close(self) -> None:
-        for number, handler in self._previous.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._previous = {}
-        if self._wire is not None:
-            signal.set_wakeup_fd(self._wakeup)
-            for end in self._wire:
+        self._previous_handlers = {}
+        if self._sockets is not None:
+            signal.set_wakeup_fd(self._previous_wakeup)
+            for end in self._sockets:
                 end.close()
-            self._wire = None
+            self._sockets = None
 
 
 @contextlib.contextmanager
@@ -107,7 +129,10 @@ def blocked_for_workers() -> Iterator[None]:
 
 
 def exit_with_parent(owner: int, worker: int) -> None:
-    """In a worker: end when `owner` says so or has died. Ignoring TERM would hang its exit."""
+    """Make a worker end when the process `owner` sends it SIGTERM or dies, and only then.
+
+    A worker that simply ignored SIGTERM would hang the owner's exit.
+    """
     parent, config = os.getppid(), vars(multiprocessing.current_process())["_config"]
     inherited = config.get("tempdir")
 
@@ -116,7 +141,7 @@ def exit_with_parent(owner: int, worker: int) -> None:
             sent = signal.sigtimedwait(ENDING, 0.2)
             if sent and sent.si_signo == signal.SIGTERM and sent.si_pid == owner:
                 break
-        if config.get("tempdir") != inherited:  # Made for sharing tensors. An exit would remove it.
+        if config.get("tempdir") != inherited:  # `os._exit` would leave this folder behind.
             shutil.rmtree(config["tempdir"], ignore_errors=True)
         os._exit(0)
 

@@ -1,6 +1,6 @@
 """Noticing that a job has stalled or lost a rank, and saying where each rank is.
 
-It all happens on threads, since the main thread is the one that is stuck.
+All of this runs on threads, since the main thread is the one that is stuck.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from onward import user_code
 from onward.dist import world
@@ -23,157 +23,178 @@ logger = logging.getLogger("onward")
 REPORT_SECONDS = 600.0
 _TICK_SECONDS = 0.2
 _ANSWER_SECONDS = 5.0
-_GRACE_SECONDS = 3.0  # For the main thread to end by itself after a peer has.
-_WAITING_IN = ("collectives.py", "sync_points.py", "shared_store.py", "group.py", "replicas.py")
+_GRACE_SECONDS = 3.0  # The main thread gets this long to end by itself after another rank has.
+
+
+class _Whereabouts(NamedTuple):
+    """A rank's answer to a roll call."""
+
+    step: int
+    idle_seconds: float
+    is_waiting: bool  # For other ranks, in this package's code.
+    location: str  # In the user's code.
+
+
+class _Failure(NamedTuple):
+    """Another rank has announced that the job must end."""
+
+    heard_at: float
+    reason: str
+    exit_status: int
 
 
 class Watchdog:
     def __init__(
         self,
-        board: SharedStore | None,
+        store: SharedStore | None,
         hosts: list[str],
         timeout: float | None,
-        signalled: Callable[[], bool],
-        end: Callable[[str, int], None],
+        current_step: Callable[[], int],
+        is_signalled: Callable[[], bool],
+        exit_now: Callable[[str, int], None],
     ) -> None:
-        """`end(reason, status)` ends the process from this thread."""
-        self.progress = 0  # The loop counts this up.
-        self.step = 0
-        self._board, self._hosts, self._timeout = board, hosts, timeout
-        self._signalled, self._end = signalled, end
-        self._rank, self._main = world.rank(), threading.get_ident()
-        self._moved_at = time.monotonic()
+        """`exit_now(reason, status)` must end the process from the watchdog's thread."""
+        self._store, self._hosts, self._timeout = store, hosts, timeout
+        self._current_step, self._is_signalled, self._exit_now = current_step, is_signalled, exit_now
+        self._rank, self._main_thread = world.rank(), threading.get_ident()
+        self._has_progressed = False
+        self._progressed_at = time.monotonic()
         self._roll_calls = 0
-        self._failure: tuple[float, str] | None = None
+        self._failure: _Failure | None = None
         self._closed = threading.Event()
-        jobs = [self._judge, self._listen] if board else [self._judge]
         self._threads = [
-            threading.Thread(target=job, name="onward-watch", daemon=True) for job in jobs
+            threading.Thread(target=job, name="onward-watchdog", daemon=True)
+            for job in ([self._watch, self._listen] if store else [self._watch])
         ]
         for thread in self._threads:
             thread.start()
 
-    def announce_failure(self, reason: str, status: int) -> bool:
-        """Make the other ranks end. Says whether this rank is the first to do so."""
-        first = [True]
+    def note_progress(self) -> None:
+        self._has_progressed = True
 
-        def announce(board: SharedStore) -> None:
-            first[0] = board.is_first("failures")
-            if first[0]:
-                board.put("failure", json.dumps([f"rank {self._rank}: {reason}", status]))
+    def announce_failure(self, reason: str, exit_status: int) -> bool:
+        """Make the other ranks end. Return whether this rank is the first to fail."""
+        is_first = [True]
 
-        self._try(announce, 2)
-        return first[0]
+        def announce(store: SharedStore) -> None:
+            is_first[0] = store.is_first("failures")
+            if is_first[0]:
+                store.put("failure", json.dumps([f"rank {self._rank}: {reason}", exit_status]))
+
+        self._use_store(announce, 2)
+        return is_first[0]
 
     def first_failure(self) -> str | None:
-        """What the first rank to fail announced."""
+        """The reason that the first rank to fail announced."""
         found: list[str] = []
-        self._try(lambda board: found.append(json.loads(board.get("failure") or "")[0]), 2)
+        self._use_store(lambda store: found.append(json.loads(store.get("failure") or "")[0]), 2)
         return found[0] if found else None
 
-    def _try(self, job: Callable[[SharedStore], None], seconds: float) -> None:
-        """The store lives on one host, and a call to a host that is cut off does not return."""
+    def _use_store(self, job: Callable[[SharedStore], None], seconds: float) -> None:
+        """Wait only `seconds` for the job, since a call to a host that is cut off never returns."""
 
-        def attempt() -> None:
+        def run_job() -> None:
             with contextlib.suppress(Exception):
-                if self._board is not None:
-                    job(self._board)
+                if self._store is not None:
+                    job(self._store)
 
         with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
-            (thread := threading.Thread(target=attempt, daemon=True)).start()
+            (thread := threading.Thread(target=run_job, daemon=True)).start()
             thread.join(seconds)
 
     def _listen(self) -> None:
-        assert self._board is not None
+        """Answer other ranks' roll calls, and hear of their failures."""
+        assert self._store is not None
         with contextlib.suppress(Exception):
             while not self._closed.wait(_TICK_SECONDS):
-                if self._board.get(call := f"roll/{self._roll_calls}") is not None:
-                    self._board.put(f"{call}/{self._rank}", json.dumps(self._whereabouts()))
+                if self._store.get(call := f"roll/{self._roll_calls}") is not None:
+                    self._store.put(f"{call}/{self._rank}", json.dumps(self._whereabouts()))
                     self._roll_calls += 1
-                if self._failure is None and (text := self._board.get("failure")):
-                    self._failure = time.monotonic(), text
+                if self._failure is None and (text := self._store.get("failure")):
+                    self._failure = _Failure(time.monotonic(), *json.loads(text))
 
-    def _whereabouts(self) -> dict[str, Any]:
-        frame = sys._current_frames().get(self._main)
-        stack = traceback.extract_stack(frame) if frame else []
-        own = [at for at, entry in enumerate(stack) if not user_code.is_library(entry.filename)]
-        ours = [e.filename for e in stack[own[-1] if own else 0 :] if user_code.is_onward(e.filename)]
-        there = stack[own[-1]] if own else None
-        return {
-            "step": self.step,
-            "idle": time.monotonic() - self._moved_at,
-            "waiting": any(file.endswith(_WAITING_IN) for file in ours),
-            "where": f"in `{there.name}` at {there.filename}:{there.lineno}"
-            if there
-            else "in a library",
-        }
+    def _whereabouts(self) -> _Whereabouts:
+        innermost = sys._current_frames().get(self._main_thread)  # noqa: SLF001  It is documented.
+        is_waiting, location = False, "in a library"
+        for frame, line in traceback.walk_stack(innermost) if innermost else ():
+            code = frame.f_code
+            if not user_code.is_library(code.co_filename):
+                location = f"in `{code.co_name}` at {code.co_filename}:{line}"
+                break
+            is_waiting |= frame.f_globals.get("__package__") == __package__
+        idle = time.monotonic() - self._progressed_at
+        return _Whereabouts(self._current_step(), idle, is_waiting, location)
 
-    def _roll_call(self) -> list[dict[str, Any] | None]:
-        answers: list[dict[str, Any] | None] = [None] * len(self._hosts)
+    def _roll_call(self) -> list[_Whereabouts | None]:
+        """Each rank's whereabouts, or None for a rank that does not answer."""
+        answers: list[_Whereabouts | None] = [None] * len(self._hosts)
 
-        def ask(board: SharedStore) -> None:
-            board.put(call := f"roll/{self._roll_calls}", "")
+        def ask(store: SharedStore) -> None:
+            store.put(call := f"roll/{self._roll_calls}", "")
             until = time.monotonic() + _ANSWER_SECONDS
             while None in answers and time.monotonic() < until:
                 time.sleep(_TICK_SECONDS / 2)
                 for rank, answer in enumerate(answers):
-                    answers[rank] = answer or json.loads(board.get(f"{call}/{rank}") or "null")
+                    if answer is None and (text := store.get(f"{call}/{rank}")):
+                        answers[rank] = _Whereabouts(*json.loads(text))
 
-        self._try(ask, _ANSWER_SECONDS + 1)
+        self._use_store(ask, _ANSWER_SECONDS + 1)
         answers[self._rank] = self._whereabouts()
         return answers
 
-    def _judge(self) -> None:
-        seen, reported, checked_at = self.progress, False, 0.0
-        others_moved_at = 0.0
+    def _watch(self) -> None:
+        has_reported, asked_at, any_progressed_at = False, 0.0, 0.0
         while not self._closed.wait(_TICK_SECONDS):
-            now = time.monotonic()
-            if self._failure is not None and now - self._failure[0] > _GRACE_SECONDS:
-                self._end(*json.loads(self._failure[1]))
-            if self.progress != seen:
-                seen, self._moved_at, reported = self.progress, now, False
-            idle = now - max(self._moved_at, others_moved_at)
-            limit = min(self._timeout or float("inf"), float("inf") if reported else REPORT_SECONDS)
-            leaving = self._board is not None and self._signalled()
-            if idle < limit and not (leaving and min(idle, now - checked_at) > _ANSWER_SECONDS):
+            now, failure = time.monotonic(), self._failure
+            if failure is not None and now - failure.heard_at > _GRACE_SECONDS:
+                self._exit_now(failure.reason, failure.exit_status)
+            if self._has_progressed:
+                self._has_progressed, self._progressed_at, has_reported = False, now, False
+            idle = now - max(self._progressed_at, any_progressed_at)
+            never = float("inf")
+            limit = min(self._timeout or never, never if has_reported else REPORT_SECONDS)
+            # A rank that was told to end may be waiting for a rank that is already dead.
+            is_ending = self._store is not None and self._is_signalled()
+            if idle < limit and not (is_ending and min(idle, now - asked_at) > _ANSWER_SECONDS):
                 continue
-            answers, checked_at = self._roll_call(), time.monotonic()
-            if self.progress != seen or self._closed.is_set():
+            answers, asked_at = self._roll_call(), time.monotonic()
+            if self._has_progressed or self._closed.is_set():
                 continue
-            if leaving and None in answers:
-                self._give_up(
-                    f"Cannot save, since a rank is gone.\n{self._report(answers)}", PAUSED
-                )
+            if is_ending and None in answers:
+                self._give_up(f"Cannot save, since a rank is gone.\n{self._table(answers)}", PAUSED)
             # One rank may have work, such as evaluation batches, while the others have none.
-            others_moved_at = checked_at - min(answer["idle"] for answer in answers if answer)
-            if (idle := checked_at - others_moved_at) < limit:
-                continue
-            text = f"No progress for {idle:.0f} s.\n{self._report(answers)}"
-            if self._timeout and idle >= self._timeout:
-                self._give_up(text, 1)
-            reported = True
-            if self._rank == min(rank for rank, answer in enumerate(answers) if answer):
-                logger.warning("%s\nTo end a job that stalls, set `timeout`.", text)
+            idle = min(answer.idle_seconds for answer in answers if answer)
+            any_progressed_at = asked_at - idle
+            if idle >= limit:
+                self._report_stall(idle, answers)
+                has_reported = True
 
-    def _give_up(self, text: str, status: int) -> None:
+    def _report_stall(self, idle: float, answers: list[_Whereabouts | None]) -> None:
+        text = f"No progress for {idle:.0f} s.\n{self._table(answers)}"
+        if self._timeout and idle >= self._timeout:
+            self._give_up(text, 1)
+        if self._rank == min(rank for rank, answer in enumerate(answers) if answer):
+            logger.warning("%s\nTo end a job that stalls, set `timeout`.", text)
+
+    def _give_up(self, text: str, exit_status: int) -> None:
         summary = " ".join(text.splitlines()[:2])
-        if self.announce_failure(summary, status):
+        if self.announce_failure(summary, exit_status):
             logger.error("%s", text)
-        self._end(summary, status)
+        self._exit_now(summary, exit_status)
 
-    def _report(self, answers: list[dict[str, Any] | None]) -> str:
-        def urgency(rank: int) -> tuple[int, int]:
+    def _table(self, answers: list[_Whereabouts | None]) -> str:
+        """A line for each of up to 16 ranks, with those that hold the others up first."""
+
+        def suspicion(rank: int) -> tuple[int, int]:
             answer = answers[rank]
-            return (0, 0) if answer is None else (1 + answer["waiting"], answer["step"])
+            return (0, 0) if answer is None else (1 + answer.is_waiting, answer.step)
 
         lines = []
-        for rank in sorted(range(len(answers)), key=urgency)[:16]:
+        for rank in sorted(range(len(answers)), key=suspicion)[:16]:
             answer, state = answers[rank], "does not answer"
             if answer is not None:
-                doing = "waits for the others" if answer["waiting"] else "is behind"
-                state = (
-                    f"{doing if self._board else 'is'} at step {answer['step']}, {answer['where']}"
-                )
+                doing = "waits for the others" if answer.is_waiting else "is behind"
+                state = f"{doing if self._store else 'is'} at step {answer.step}, {answer.location}"
             lines.append(f"Rank {rank} on {self._hosts[rank]} {state}.")
         return "\n".join(lines)
 

@@ -11,7 +11,8 @@ from onward.errors import OnwardError
 from onward.metrics import values
 from onward.metrics.rows import Row
 
-# One call: its step, its row in that step, its place in the order of summation, weight and values.
+# One call of `log`. It holds the step; the row within the step, which is 0 unless the values have a
+# row of their own; the number of the micro-batch, which orders the sum; the weight; and the values.
 Entry = tuple[int, int, int, float, dict[str, Any]]
 
 _MOST_NAMES = 100_000
@@ -19,32 +20,28 @@ _ROW = operator.itemgetter(0, 1)
 _ORDER = operator.itemgetter(0, 1, 2)
 
 
-class Recorder:
-    """Takes values now, and gives them as plain numbers later."""
+class EntryBuffer:
+    """Takes logged values without waiting for the device, and gives them as numbers later."""
 
-    def __init__(self, scrub: Callable[[str], str] = str) -> None:
-        """Text passes through `scrub`."""
-        self.step = 1  # The step that values now count for.
-        self.place = 0
-        self.weight: float = 1
-        self.muted = False
+    def __init__(self, current_step: Callable[[], int], scrub: Callable[[str], str] = str) -> None:
+        """Values count for `current_step()`. Text passes through `scrub`, which hides secrets."""
+        self.current_step, self._scrub = current_step, scrub
+        self._micro_batch, self._weight, self._muted = 0, 1, False
         self._entries: list[Entry] = []
-        self._names: set[str] = set()  # Keys that are known to be text.
-        # How to hold a value, by its type. It is the whole cost of a call, so it is looked up once.
+        self._names: set[str] = set()  # Keys of mappings that are known to be text.
+        # How to hold a value, by its type. Finding that out would be most of the cost of a call.
         self._holders: dict[type, Callable[[Any], Any]] = {kind: kind for kind in values.PLAIN}
+        self._holders[str] = scrub
 
-        self.scrub_with(scrub)
+    def enter_micro_batch(self, number: int, samples: int) -> None:
+        """Weight values by `samples` from now on. With 0 samples, they are dropped."""
+        self._micro_batch, self._weight, self._muted = number, samples, not samples
 
-    def scrub_with(self, scrub: Callable[[str], str]) -> None:
-        self._holders[str] = self.scrub = scrub
+    def leave_micro_batch(self) -> None:
+        self._micro_batch, self._weight, self._muted = 0, 1, False
 
-    def __call__(
-        self, mapping: Mapping[str, Any] | None = None, /, *, weight: Any = None, **named: Any
-    ) -> None:
-        """Log numbers, one-element tensors or text. Never waits for the device or another rank.
-
-        Calls in one step, on all ranks, are averaged by `weight`.
-        """
+    def add(self, mapping: Mapping[str, Any] | None, weight: Any, named: dict[str, Any]) -> None:
+        """Take the arguments of one call of `log`."""
         if mapping is not None:
             plain = type(mapping) is dict and mapping.keys() <= self._names
             named = {**(mapping if plain else _flattened(mapping, "")), **named}
@@ -61,40 +58,42 @@ class Recorder:
                 "`step` is the count that each value is stored under. Choose another name."
             )
         if weight is None:
-            weight = self.weight
+            weight = self._weight
         elif type(weight := self._hold(weight, "weight")) in values.PLAIN and (
             type(weight) is str or not weight >= 0
         ):
             raise OnwardError(f"`weight` is {weight!r}. It must be a number, 0 or more.")
-        if not self.muted:
-            self._entries.append((self.step, 0, self.place, weight, held))
+        if not self._muted:
+            self._entries.append((self.current_step(), 0, self._micro_batch, weight, held))
 
     def _hold(self, value: Any, name: str) -> Any:
         held = values.hold(value, name)
         if (ops := backends.tensors_of(value)) and ops is not backends.arrays:
             self._holders[type(value)] = ops.scalar
-        return self.scrub(held) if type(held) is str else held
+        return self._scrub(held) if type(held) is str else held
 
     def add_row(self, row: dict[str, Any]) -> None:
-        """Values that are already means over the ranks, for a row of their own."""
-        self._entries.append((self.step, len(self._entries) + 1, 0, 1, row))
+        """Take values that are already means over the ranks. They get a row of their own."""
+        self._entries.append((self.current_step(), len(self._entries) + 1, 0, 1, row))
 
     def has_any(self) -> bool:
         """Whether anything was logged in the current step."""
-        return bool(self._entries) and self._entries[-1][0] == self.step
+        return bool(self._entries) and self._entries[-1][0] == self.current_step()
 
     def has(self, name: str) -> bool:
         """Whether `name` was logged in the current step."""
-        current = itertools.takewhile(lambda e: e[0] == self.step, reversed(self._entries))
+        current = itertools.takewhile(
+            lambda e: e[0] == self.current_step(), reversed(self._entries)
+        )
         return any(name in entry[4] for entry in current)
 
     def peek(self) -> list[Entry]:
-        """The current step's entries, which stay where they are."""
+        """The entries of the current step, which also stay in the buffer."""
         self._entries = self.drain()
-        return [entry for entry in self._entries if entry[0] == self.step]
+        return [entry for entry in self._entries if entry[0] == self.current_step()]
 
     def drain(self) -> list[Entry]:
-        """What was logged since the last time. This waits for the device."""
+        """Take all entries out, with their values as numbers. This waits for the device."""
         entries, self._entries = self._entries, []
         every = itertools.chain.from_iterable(entry[4].values() for entry in entries)
         if values.PLAIN.issuperset(map(type, itertools.chain(every, (e[3] for e in entries)))):
@@ -142,13 +141,13 @@ def in_order(by_rank: Iterable[list[Entry]]) -> list[Entry]:
 
 
 def window_means(entries: list[Entry]) -> dict[str, Any]:
-    """For the screen, where the last digits do not matter and the latest text is wanted."""
+    """Each name's mean over many steps, for the screen. Text gives its latest value."""
     by_names: dict[tuple[str, ...], list[Entry]] = {}
     for entry in entries:
         if entry[3] and not entry[1]:
             by_names.setdefault(tuple(entry[4]), []).append(entry)
     parts: dict[str, list[tuple[float, Any]]] = {}
-    for names, alike in by_names.items():  # The same calls come in each step, so take them at once.
+    for names, alike in by_names.items():  # Each step makes the same calls, so group them.
         weights = [entry[3] for entry in alike]
         total, equal = sum(weights), weights.count(weights[0]) == len(weights)
         columns = zip(*(entry[4].values() for entry in alike), strict=True)

@@ -1,32 +1,90 @@
-"""`MetricLog`: named values by step."""
+"""`Log`, which takes named values, and `MetricLog`, which is a `Log` for a loop without a run."""
 
-import itertools
 import logging
-import math
 import os
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from onward import at_exit, files
 from onward.dist import world
 from onward.dist.collectives import Exchange
 from onward.errors import OnwardError
-from onward.logs.handler import OWN_FILE_ONLY, Logs
-from onward.metrics.columns import Columns, Declared
-from onward.metrics.entries import Entry, Recorder, in_order, rows_of, window_means
-from onward.metrics.rows import Row, cut_back, encode_rows
+from onward.logs.handler import Logs
+from onward.metrics.columns import Declared
+from onward.metrics.entries import EntryBuffer, in_order, rows_of
+from onward.metrics.writer import MetricsWriter, Tracker
 
 logger = logging.getLogger("onward")
 
 
-class MetricLog(Recorder):
-    """Named values by step: each step goes to a JSON Lines file, and window means to the screen.
+class Log:
+    """Takes named values, and averages them for each step. `run.log` is one."""
 
-    Call it with values any number of times in a step, then `commit`. Every `every` steps it
-    flushes, which takes one exchange between the ranks. `columns` gives the names to show, or maps
-    them to formats such as `":3.4f"`. An existing file is appended to; with `step`, the count of
-    steps already finished, numbering goes on from there.
+    def __init__(self, entries: EntryBuffer, writer: MetricsWriter) -> None:
+        self._entries, self._writer = entries, writer
+
+    def __call__(
+        self, mapping: Mapping[str, Any] | None = None, /, *, weight: Any = None, **named: Any
+    ) -> None:
+        """Log values for the current step. This never waits for the device or for another rank.
+
+        The values of one step are averaged by name over all calls and all ranks. Ranks may log
+        different names.
+
+        Args:
+            mapping: Values by name. A nested mapping gives names such as `loss/box`.
+            weight: The weight of these values in the mean. By default it is the number of samples
+                in a micro-batch of a run, and 1 anywhere else.
+            **named: More values. Each is a number, a tensor with one element, or text. A value of
+                None is left out.
+
+        Raises:
+            OnwardError: A value is not one number or text, or its name is `step`.
+        """
+        self._entries.add(mapping, weight, named)
+
+    @property
+    def step(self) -> int:
+        """The step that values now count for. It counts from 1, as in the file."""
+        return self._entries.current_step()
+
+    @property
+    def latest(self) -> dict[str, Any]:
+        """The mean of each name over the steps between the last two flushes."""
+        return self._writer.latest
+
+    def declare(self, columns: Declared) -> None:
+        """Choose what the screen shows first, and in which format.
+
+        Args:
+            columns: The names, or a mapping from each name to a format such as `":3.4f"`. A name
+                that is logged and not declared, or the reverse, is reported once.
+        """
+        self._writer.declare(columns)
+
+    def forward_to(self, tracker: Tracker) -> None:
+        """Hand each row to a tracker as it is written.
+
+        After a crash, the tracker gets the steps since the last checkpoint a second time.
+
+        Args:
+            tracker: Called on rank 0 as `tracker(step, values)`. If it raises, that is reported
+                once, and training goes on.
+        """
+        self._writer.add_tracker(tracker)
+
+
+class MetricLog(Log):
+    """Named values by step, for a loop that has no run.
+
+    Call it any number of times in a step, then call `commit`. Each step becomes a line of a JSON
+    Lines file, and the screen gets the means since the last flush.
+
+    Args:
+        path: The file, which rank 0 writes. An existing file is appended to.
+        columns: The names to show, or a mapping from each name to a format such as `":3.4f"`.
+        every: The number of steps between flushes. A flush takes one exchange between the ranks.
+        step: The number of steps that are already finished, to go on counting from.
 
     Examples:
         >>> with MetricLog(every=2) as log:
@@ -44,102 +102,35 @@ class MetricLog(Recorder):
         every: int = 50,
         step: int = 0,
     ) -> None:
-        super().__init__()
         if not isinstance(every, int) or every < 1:
             raise OnwardError(f"`every` is {every!r}. It must be a number of steps, 1 or more.")
-        self.step = step + 1
-        self.columns = Columns(columns)
-        self.latest: dict[str, Any] = {}  # The means of the last window.
-        self.size = 0  # Of the file, in bytes.
-        self._every = every
-        self._trackers: dict[Callable[[int, dict[str, Any]], object], bool] = {}  # Has it failed?
-        self._writes = path is None and world.is_main()  # In a run, not while it is replayed.
+        super().__init__(EntryBuffer(lambda: self._finished + 1), MetricsWriter(columns))
+        self._finished, self._every = step, every
         self._exchange = Exchange()
-        self._path: Path | None = None
+        self._writer.open(None if path is None else files.local(path, "MetricLog"))
         if path is not None:
-            self.open(files.local(path, "MetricLog"))
             at_exit.register(self._at_exit)
-
-    def declare(self, columns: Declared) -> None:
-        """Set the names to show and their formats."""
-        self.columns = Columns(columns)
-
-    def forward_to(self, tracker: Callable[[int, dict[str, Any]], object]) -> None:
-        """Call `tracker(step, values)` on rank 0 for each row as it is written.
-
-        After a crash, the steps since the last checkpoint come again. A tracker that raises is
-        reported once, and training goes on.
-        """
-        self._trackers[tracker] = False
-
-    def _forward(self, rows: list[Row]) -> None:
-        for tracker, row in itertools.product(self._trackers, rows if self._trackers else ()):
-            try:
-                tracker(row["step"], {k: v for k, v in row.items() if k != "step"})
-            except Exception:
-                if not self._trackers[tracker]:
-                    logger.warning("A tracker failed. The file has every value.", exc_info=True)
-                self._trackers[tracker] = True
-
-    def open(self, path: Path, size: int | None = None) -> None:
-        """Write to `path` from now on, after its first `size` bytes."""
-        if world.is_main():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._path, self.size, self._writes = path, cut_back(path, size), True
-
-    def hold_back(self) -> None:
-        """Until `open`, what is logged goes nowhere."""
-        self._writes = False
 
     def commit(self) -> None:
         """End the step. All ranks must call, whether they logged anything or not."""
-        self.step += 1
-        if (self.step - 1) % self._every == 0:
+        self._finished += 1
+        if self._finished % self._every == 0:
             self.flush()
 
     def flush(self) -> None:
-        """Write and show what is waiting. All ranks must call."""
-        own = self.drain()
-        entries = in_order(self._exchange(own))
-        self.write(rows_of(entries))
+        """Write and show the values that are waiting. All ranks must call."""
+        local = self._entries.drain()
+        entries = in_order(self._exchange(local))
+        self._writer.write(rows_of(entries))
         if entries:
-            line = f"step {entries[-1][0]}  {self.summarize(entries, own)}"
+            line = f"step {entries[-1][0]}  {self._writer.summarize(entries, local)}"
             if Logs.active is not None:
                 logger.info("%s", line, stacklevel=2)
             elif world.is_main():
                 print(line)
 
-    def write(self, rows: list[Row]) -> tuple[int, str] | None:
-        """Give the first step and name with a value that is not finite, if there is one."""
-        lines, suspect = encode_rows(rows)
-        if self._path is not None and lines:
-            try:
-                with self._path.open("ab") as file:
-                    file.write(lines)
-            except OSError as error:
-                raise OnwardError(f"Cannot write {self._path}: {error.strerror}.") from error
-            self.size += len(lines)
-        if self._writes:
-            self._forward(rows)
-        floats = ((row["step"], *item) for row in (rows if suspect else ()) for item in row.items())
-        return next(
-            ((s, k) for s, k, v in floats if type(v) is float and not math.isfinite(v)), None
-        )
-
-    def summarize(self, entries: list[Entry], own: list[Entry]) -> str:
-        """The window's means as a line. This rank's own go to its log."""
-        if window := window_means(entries):
-            self.latest = window
-            if world.is_main():
-                self.columns.check(window)
-        if world.is_distributed() and (mine := window_means(own)):
-            logger.info(
-                "step %d on this rank  %s", own[-1][0], self.columns.line(mine), extra=OWN_FILE_ONLY
-            )
-        return self.columns.line(window)
-
     def close(self) -> None:
-        """Flush. All ranks must call."""
+        """Flush for the last time, as leaving `with` does. All ranks must call."""
         at_exit.unregister(self._at_exit)
         self.flush()
 
@@ -151,5 +142,6 @@ class MetricLog(Recorder):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None or not world.is_distributed():  # The other ranks may never come.
+        # After an error on one rank, a flush would wait for ranks that never come.
+        if kind is None or not world.is_distributed():
             self.close()

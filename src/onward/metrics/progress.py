@@ -16,7 +16,8 @@ _RATE_SECONDS = 10.0  # Roughly how far back the rate looks.
 
 
 def duration(seconds: float) -> str:
-    """
+    """A length of time in its two largest units.
+
     Examples:
         >>> [duration(seconds) for seconds in (5, 65, 7300, 90000)]
         ['5s', '1m05s', '2h01m', '1d01h']
@@ -34,17 +35,21 @@ def duration(seconds: float) -> str:
 
 class Progress:
     def __init__(self, label: str, done: int, total: int | None) -> None:
-        self.values = ""
-        self.waited = 0.0  # Seconds spent waiting for data, which the loop adds to.
+        self._values = ""
+        self._waited = 0.0  # The seconds spent waiting for data.
         self._label, self._total = label, total
         stream = console.real(sys.stderr)
         self._live = world.is_main() and stream.isatty() and os.environ.get("TERM") != "dumb"
-        self.redraw_at = 0.0 if self._live else float("inf")
+        self._redraw_at = 0.0 if self._live else float("inf")
         self._last = done, time.monotonic(), 0.0
-        self._recent = (0.0, 0.0, 0.0)  # Fading sums of steps, seconds, and seconds waited.
+        self._recent = (0.0, 0.0, 0.0)  # Moving sums: steps, seconds, seconds waited.
 
-    def _pace(self, done: int) -> str:
-        now = done, time.monotonic(), self.waited
+    def add_wait(self, seconds: float) -> None:
+        """The loop has waited this long for data."""
+        self._waited += seconds
+
+    def _speed(self, done: int) -> str:
+        now = done, time.monotonic(), self._waited
         fade = 0.5 ** ((now[1] - self._last[1]) / _RATE_SECONDS)
         steps, seconds, waited = (
             old * fade + new - last
@@ -62,21 +67,25 @@ class Progress:
 
     def report(self, done: int, values: str) -> None:
         """Log a line. On a terminal only the files get it, and the bar shows the values."""
-        self.values = values or self.values
+        self._values = values or self._values
         if world.is_node_main():
-            line = "  ".join(filter(None, (self._count(done), values, self._pace(done))))
+            line = "  ".join(filter(None, (self._count(done), values, self._speed(done))))
             logger.info("%s", line, extra=NOT_ON_CONSOLE if self._live else None)
 
     def tick(self, done: int) -> None:
         """Show progress that has no flushes of its own: a redraw, or a line now and then."""
         now = time.monotonic()
-        if now >= self.redraw_at:
-            self.draw(done)
+        if now >= self._redraw_at:
+            self._draw(done)
         elif not self._live and now >= self._last[1] + _RATE_SECONDS:
             self.report(done, "")
 
-    def draw(self, done: int) -> None:
-        """Call when the clock has passed `redraw_at`."""
+    def redraw(self, done: int) -> None:
+        """Redraw the bar, if there is one and it was not drawn a moment ago."""
+        if self._live and time.monotonic() >= self._redraw_at:
+            self._draw(done)
+
+    def _draw(self, done: int) -> None:
         from rich.console import Console
         from rich.progress_bar import ProgressBar
         from rich.text import Text
@@ -86,12 +95,12 @@ class Progress:
         line = Text(f"{self._count(done)} ")
         if self._total:
             line.append_tokens((segment.text, segment.style) for segment in screen.render(bar))
-        line.append(" " + " ".join(f"{self._pace(done)}  {self.values}".splitlines()))
+        line.append(" " + " ".join(f"{self._speed(done)}  {self._values}".splitlines()))
         line.truncate(screen.width - 1, overflow="ellipsis")
         with screen.capture() as captured:
             screen.print(line, end="", no_wrap=True)
         console.show_status(captured.get())
-        self.redraw_at = time.monotonic() + _REDRAW_SECONDS
+        self._redraw_at = time.monotonic() + _REDRAW_SECONDS
 
     def close(self) -> None:
         console.show_status("")

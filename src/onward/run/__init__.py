@@ -1,1 +1,1 @@
-"""`Run`, `Step` and evaluation: wiring and the commit point."""
+"""`start`, `Run`, `Step` and evaluation, and how a run is resumed and ended."""

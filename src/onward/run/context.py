@@ -1,6 +1,7 @@
-"""What the steps and the evaluations of a run share."""
+"""What the loops, the steps and the evaluations of a run all use."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from onward.backends.protocol import Backend
@@ -8,26 +9,29 @@ from onward.config.settings import Settings
 from onward.dist.replicas import Replicas
 from onward.dist.seeding import Seeder
 from onward.dist.watchdog import Watchdog
-from onward.metrics.log import MetricLog
+from onward.metrics.entries import EntryBuffer
+from onward.run.position import Position
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Context:
     settings: Settings
     exact: bool
-    backend: Backend | None
+    backend: Backend | None  # None if the script has imported no framework.
+    replicas: Replicas | None  # Likewise.
     device: Any
     accelerator: Any  # The device, or None if batches stay on the host.
-    seed: Seeder
-    log: MetricLog
-    replicas: Replicas | None  # None without a framework.
-    watch: Watchdog
+    seeder: Seeder
+    scrub: Callable[[str], str]  # Hides the run's secrets in a text.
+    position: Position
+    entries: EntryBuffer
+    watchdog: Watchdog
 
     @property
-    def models(self) -> list[Any]:
+    def parallel_models(self) -> list[Any]:
         return self.replicas.models if self.replicas else []
 
     @property
     def in_lockstep(self) -> bool:
-        """Whether all ranks must run their models equally often."""
+        """Whether all ranks must run their models equally often, as sharded models need."""
         return bool(self.replicas and self.replicas.any_sharded)

@@ -1,173 +1,171 @@
-"""The commit point, and the meetings at which the ranks flush, save, stop or pause together."""
+"""`Coordinator`: requests to save, stop or pause, and the ranks' agreement on them."""
 
-import dataclasses
-import logging
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from onward.checkpoints.tracked_state import Keeper
-from onward.checkpoints.writer import Saver
-from onward.dist import collectives, world
-from onward.dist.signals import Paused
+from onward.checkpoints.writer import CheckpointWriter
+from onward.dist import world
+from onward.dist.collectives import Exchange
+from onward.dist.shared_store import SharedStore
+from onward.dist.signals import Signals
 from onward.dist.sync_points import SyncPoints
 from onward.errors import OnwardError
 from onward.metrics.entries import Entry
-from onward.metrics.progress import Progress
-from onward.run import validation
 from onward.run.attempt import Attempt
 from onward.run.context import Context
-from onward.run.plan import Phase
-from onward.run.reporter import Reporter
-from onward.run.sync_schedule import Pace
-
-logger = logging.getLogger("onward")
+from onward.run.sync_schedule import SyncSchedule
 
 
-@dataclasses.dataclass
-class Wishes:
-    """What one rank asks of the next meeting."""
+class Requests(NamedTuple):
+    """What a rank asks of the next sync point. `stop` and `pause` hold their reasons."""
 
     save: bool = False
     stop: str | None = None
     pause: str | None = None
 
 
+class Decision(NamedTuple):
+    """What all ranks know after a sync point. It is the same on each."""
+
+    step: int
+    entries: list[list[Entry]]  # What each rank has logged since the last sync point.
+    save: bool
+    stop: str | None
+    pause: str | None
+    ends_loop: bool
+
+
 class _Message(NamedTuple):
     entries: list[Entry]
-    wishes: Wishes
+    requests: Requests
     step: int
-    next_meeting: int
-    has_left: bool
+    next_sync: int
+    has_left: bool  # Whether the script on this rank has left the loop.
 
 
-class Commits:
-    """Holds the position in the run: what a checkpoint has beside the tracked state."""
+_NO_REQUESTS = Requests()
 
-    def __init__(self, context: Context, attempt: Attempt, keeper: Keeper, started: float) -> None:
-        stored = keeper.checkpoint.manifest if keeper.checkpoint else {}
-        self.step: int = stored.get("step", 0)
-        self.phases = [Phase(**fields) for fields in stored.get("phases", ())]
-        self.stopped: str | None = stored.get("stopped")
-        # Of evaluations outside loops, as JSON, for a replay.
-        self.results: dict[str, str] = stored.get("results", {})
 
-        self.wishes = Wishes()
-        self.evaluated = False  # In this step, as every rank knows.
-        self.paused: Paused | None = None  # Once all ranks have agreed on it.
-        self.progress: Progress | None = None
-        self.saver = Saver(attempt, keeper, context.settings)
-        self.reporter = Reporter(context.log, self.saver.check_weights, attempt.check_lock)
-        self._context, self._attempt, self._keeper = context, attempt, keeper
-        self._pace = Pace(context.settings, started)
-        self._meetings, self._exchange = SyncPoints(attempt.board), collectives.Exchange()
-        self._committed_at = started
+class Coordinator:
+    """It decides, and writes no file. `Committer` carries its decisions out."""
 
-    def begin(self) -> None:
-        """The last of the `phases` is about to take its steps. It may end here already."""
-        self._meetings.begin(self.step)
-        self._pace.met(self.step)
-        self._meet(entering=True)
-        self._committed_at = time.monotonic()
+    def __init__(
+        self,
+        context: Context,
+        attempt: Attempt,
+        writer: CheckpointWriter,
+        signals: Signals,
+        store: SharedStore | None,
+        started: float,
+    ) -> None:
+        self._context, self._position = context, context.position
+        self._attempt, self._writer, self._signals = attempt, writer, signals
+        self._schedule = SyncSchedule(context.settings, started)
+        self._sync_points = SyncPoints(store, world.rank(), world.world_size())
+        self._exchange = Exchange()
+        self._requests = _NO_REQUESTS
+        self._evaluated_step: int | None = None
 
-    def commit(self) -> None:
-        """A step is finished. Most of the time this asks nothing of other ranks, or of the disk."""
-        context, pace, wishes, saver = self._context, self._pace, self.wishes, self.saver
-        now = time.monotonic()
-        self.step += 1
-        context.watch.progress += 1
-        pace.longest_step = max(pace.longest_step, now - self._committed_at)
-        self._committed_at = now
-        wishes.pause = wishes.pause or self._attempt.signals.received
-        wanted = False
-        if now >= pace.look_at:
-            if saver.failure is not None:
-                saver.wait()
-            if pace.is_out_of_time(now, saver.longest):
-                wishes.pause = wishes.pause or "the time limit"
-            elif self._attempt.is_asked_to_stop():
-                wishes.pause = wishes.pause or "`onward stop`"
-            wanted = pace.is_overdue(now) and world.is_main()
-        wanted = bool(wanted or wishes.save or wishes.stop or wishes.pause)
-        scheduled = self.step >= pace.next_meeting
-        if saver.rule is not None:  # A better score must save this very step.
-            scheduled, self.evaluated = scheduled or self.evaluated, False
-            wanted = wanted or context.log.has(saver.rule.name)
-        if wanted or scheduled or self._attempt.board is not None:
-            self._meetings.hold(self.step, scheduled, wanted, self._meet)
-        if self.progress is not None and now >= self.progress.redraw_at:
-            self.progress.draw(self.step)
+    @property
+    def requests(self) -> Requests:
+        """This rank's requests that no sync point has taken yet."""
+        return self._requests
 
-    def end_early(self, index: int) -> None:
-        """The script left the loop in step `index`."""
-        if not self._meetings.hold(index + 1, False, True, lambda: self._meet(left=True)):
+    def request_save(self) -> None:
+        self._requests = self._requests._replace(save=True)
+
+    def request_stop(self, reason: str) -> None:
+        self._requests = self._requests._replace(stop=reason)
+
+    def drop_requests(self) -> None:
+        self._requests = _NO_REQUESTS
+
+    def note_evaluation(self) -> None:
+        """The current step has had an evaluation. All ranks must call."""
+        self._evaluated_step = self._position.current_step()
+
+    def note_save(self) -> None:
+        self._schedule.saved()
+
+    def before_loop(self) -> Decision:
+        """The sync point before a loop's first step. The loop may already end or pause here."""
+        self._sync_points.begin_loop(self._position.step)
+        self._schedule.synced(self._position.step)
+        return self._sync(self._position.step)
+
+    def begin_timing(self) -> None:
+        self._schedule.begin_timing()
+
+    def after_step(self) -> Decision | None:
+        """Sync if that is due. After most steps, this asks nothing of other ranks or the disk."""
+        schedule, step, rule = self._schedule, self._position.step, self._writer.rule
+        now = schedule.step_finished()
+        wanted = now >= schedule.next_poll and self._poll(now)
+        if self._signals.received:
+            self._request_pause(self._signals.received)
+        wanted = wanted or self._requests is not _NO_REQUESTS
+        scheduled = step >= schedule.next_sync
+        if rule is not None:  # If this step has the best score, it must be saved before the next.
+            scheduled = scheduled or self._evaluated_step == step
+            wanted = wanted or self._context.entries.has(rule.name)
+        if not self._sync_points.is_due(step, scheduled, wanted):
+            return None
+        if world.is_main() and schedule.is_save_due(step, time.monotonic()):
+            self.request_save()
+        return self._sync(step)
+
+    def after_break(self, index: int) -> Decision:
+        """The script has left the loop in the step with this index."""
+        if not self._sync_points.is_due(index + 1, scheduled=False, wanted=True):
             raise self._left_alone()
+        return self._sync(index + 1, has_left=True)
+
+    def _poll(self, now: float) -> bool:
+        """Look for the reasons to pause that take time to check. Return whether a sync is late."""
+        self._schedule.polled(now)
+        self._writer.raise_if_failed()
+        if self._schedule.is_out_of_time(now, self._writer.longest_write):
+            self._request_pause("the time limit")
+        elif self._attempt.is_asked_to_stop():
+            self._request_pause("`onward stop`")
+        return self._schedule.is_overdue(now) and world.is_main()
+
+    def _request_pause(self, reason: str) -> None:
+        self._requests = self._requests._replace(pause=self._requests.pause or reason)
+
+    def _sync(self, sync_point: int, *, has_left: bool = False) -> Decision:
+        """The one collective of a sync point. It carries the logged values and the requests."""
+        step, total = self._position.step, self._position.plan.total
+        requests, self._requests = self._requests, _NO_REQUESTS
+        proposal = self._schedule.propose(step, total)
+        messages = self._exchange(
+            _Message(self._context.entries.drain(), requests, step, proposal, has_left)
+        )
+        self._sync_points.passed(sync_point)
+        if len({message.has_left for message in messages}) > 1:
+            raise self._left_alone()
+        # The step of a `break` counts as finished if any rank did something in it.
+        step = max(message.step for message in messages)
+        self._schedule.synced(step, messages[0].next_sync)
+        asked = [message.requests for message in messages]
+        stop = next((each.stop for each in asked if each.stop), None)
+        pause = next((each.pause for each in asked if each.pause), None)
+        if (stop_at := self._context.settings.stop_at) is not None and step >= stop_at:
+            pause = pause or f"`stop_at` is {stop_at}"
+        return Decision(
+            step=step,
+            entries=[message.entries for message in messages],
+            save=any(each.save for each in asked),
+            stop=stop,
+            pause=pause,
+            ends_loop=bool(stop or has_left or step >= total),
+        )
 
     def _left_alone(self) -> OnwardError:
         return OnwardError(
-            f"Some ranks left the loop at step {self.step}, and others went on. `break` on all of "
-            "them or on none; to end the loop from one rank, call `run.stop(reason)`."
+            f"Some ranks left the loop at step {self._position.step}, and others went on. `break` "
+            "on all of them or on none. To end the loop from one rank, call `run.stop(reason)`."
         )
-
-    def _meet(self, *, entering: bool = False, left: bool = False) -> None:
-        """The one exchange of a flush. It carries the logged values and each rank's wishes."""
-        pace, saver, phase, step = self._pace, self.saver, self.phases[-1], self.step
-        own, self.wishes = self.wishes, Wishes()
-        own.save |= not entering and world.is_main() and pace.is_save_due(step, time.monotonic())
-        proposal = pace.propose(step, phase.total)
-        messages = self._exchange(_Message(self._context.log.drain(), own, step, proposal, left))
-        if len({message.has_left for message in messages}) > 1:
-            raise self._left_alone()
-        # A step that was left counts if any rank has done something in it.
-        step = self.step = max(message.step for message in messages)
-        pace.met(step, messages[0].next_meeting)
-        rows, line = self.reporter.write([message.entries for message in messages], in_loop=True)
-        if self.progress is not None:
-            self.progress.report(step, line)
-
-        wishes = [message.wishes for message in messages]
-        pause = next((wish.pause for wish in wishes if wish.pause), None)
-        stop = next((wish.stop for wish in wishes if wish.stop), None)
-        if (stop_at := self._context.settings.stop_at) is not None and step >= stop_at:
-            pause = pause or f"`stop_at` is {stop_at}"
-        if stop and world.is_main():
-            logger.info("Stopped at step %d: %s", step, stop)
-        if stop or left or step >= phase.total:
-            phase.end, self.stopped = step, stop
-        best = saver.better_in(rows, step)
-        saver.best = best or saver.best
-        final = phase.end is not None or pause is not None
-        wished = best or final or any(wish.save for wish in wishes)
-        # What the script did since the last loop's end, it does again on a resume, from that state.
-        latest = saver.latest.manifest if saver.latest and saver.latest.step == step else None
-        is_saved = latest and (
-            len(latest["phases"]) < len(self.phases) or (entering and phase.end is None)
-        )
-        if wished and not is_saved:
-            validation.check_rates(self._context, self._keeper.objects)
-            saver.save(step, self._position(), wait=final)
-            pace.saved()
-        if pause:
-            self.paused = Paused(pause)
-            raise self.paused
-
-    def _position(self) -> dict[str, Any]:
-        return {
-            "phases": [dataclasses.asdict(phase) for phase in self.phases],
-            "stopped": self.stopped,
-            "results": self.results,
-            "metrics": self.reporter.position(),
-        }
-
-    def flush(self, *, replaying: bool) -> None:
-        """Write what was logged outside a loop. All ranks must call."""
-        rows, line = self.reporter.write(self._exchange(self._context.log.drain()), in_loop=False)
-        if line and world.is_main() and not replaying:
-            logger.info("step %d  %s", self.step, line)
-        read_only = replaying or self._context.settings.eval_only
-        if not read_only and (best := self.saver.better_in(rows, self.step)):
-            self.saver.mark_best(best)
 
     def close(self) -> None:
-        self.reporter.samples_of = lambda step: None  # Lets go of the loader and its workers.
-        self.saver.abandon()
-        self._meetings.close()
+        self._sync_points.close()

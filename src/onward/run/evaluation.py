@@ -3,30 +3,49 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onward import backends
 from onward.data.fingerprint import fingerprint, same_data
-from onward.data.loader import Loader
+from onward.data.loader import Loader, reader_of
 from onward.data.source import to_device
 from onward.dist import collectives, world
 from onward.dist.seeding import generators_kept
 from onward.errors import OnwardError
-from onward.metrics.entries import Recorder, in_order, means
+from onward.metrics.entries import Entry, EntryBuffer, in_order, means
 from onward.metrics.progress import Progress
 from onward.run.context import Context
 
 Results = dict[str, Any]
 
 
-class Evaluation:
-    """Use it in `with`, on all ranks, and iterate it for this rank's batches.
+class _RankResults(NamedTuple):
+    entries: list[Entry]
+    collected: dict[str, list[tuple[int, Any]]]  # Each batch's number and its output, by name.
+    samples: int
+    fingerprint: list[Any]
 
-    `log(...)` takes means over a batch, and weights them by its samples unless given `weight`.
-    `is_repeat` is true for a batch that a sharded model needs only to keep the ranks in step;
-    `log` and `collect` ignore it.
+
+class Evaluation:
+    """One pass over a loader, which `run.evaluate` returns.
+
+    Use it in `with`, on all ranks, and iterate it for this rank's batches.
+
+    Attributes:
+        is_repeat: Whether the current batch is a repeat, which a sharded model needs only to keep
+            the ranks in step. `log` and `collect` ignore such a batch.
+
+    Examples:
+        >>> import numpy as np, onward
+        >>> with onward.start(dir="example", framework="none") as run:
+        ...     with run.evaluate("test", onward.Loader(np.arange(5.0), 2)) as evaluation:
+        ...         for x in evaluation:
+        ...             evaluation.log(mean=x.mean())
+        ...             evaluation.collect(squares=x * x)
+        >>> evaluation.results["mean"], evaluation.results["squares"].tolist()
+        (2.0, [0.0, 1.0, 4.0, 9.0, 16.0])
     """
 
     def __init__(
@@ -35,14 +54,13 @@ class Evaluation:
         name: str,
         loader: Loader,
         models: list[Any],
-        done: Callable[[str, Results], Results],
+        log_results: Callable[[str, Results], Results],
     ) -> None:
-        if not isinstance(name, str) or not isinstance(loader, Loader):
-            raise OnwardError("`run.evaluate` takes a name and an `onward.Loader`, in that order.")
-        self.log = Recorder(context.log.scrub)
         self.is_repeat = False
+        self._entries = EntryBuffer(context.position.current_step, context.scrub)
+        self._moment = f"evaluation/{name}/{context.position.current_step()}"
         self._context, self._name, self._loader = context, name, loader
-        self._models, self._done = models, done
+        self._models, self._log_results = models, log_results
         self._stack: contextlib.ExitStack | None = None
         self._batch: tuple[int, int] | None = None  # The current one's number and size.
         self._iterated = False
@@ -52,13 +70,11 @@ class Evaluation:
     def __enter__(self) -> "Evaluation":
         context = self._context
         with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                generators_kept()
-            )  # So that training goes on as if there were none.
+            stack.enter_context(generators_kept())  # Training must not notice the evaluation.
             if context.backend is not None:
                 stack.enter_context(context.backend.training.evaluating(self._models))
             self._stack = stack.pop_all()
-        context.seed(f"evaluation/{self._name}/{context.log.step}")
+        context.seeder(self._moment)
         return self
 
     def __iter__(self) -> Iterator[Any]:
@@ -70,80 +86,95 @@ class Evaluation:
         self._iterated = True
         return self._stack.enter_context(contextlib.closing(self._batches()))
 
+    def _batch_size(self) -> int:
+        loader, ranks, exact = self._loader, world.world_size(), self._context.exact
+        samples = reader_of(loader).samples
+        size = loader.micro_batch_size or -(-loader.batch_size // (1 if exact else ranks))
+        if not exact and ranks <= samples <= size * (ranks - 1):
+            return samples // ranks  # Some of torchmetrics crashes on a rank with no batch.
+        return size
+
     def _batches(self) -> Generator[Any, None, None]:
-        context, loader, ranks = self._context, self._loader, world.world_size()
-        moment = f"evaluation/{self._name}/{context.log.step}"
-        size = loader.micro_batch_size or -(-loader.batch_size // (1 if context.exact else ranks))
-        if not context.exact and ranks <= loader.samples <= size * (ranks - 1):
-            size = loader.samples // ranks  # Some of torchmetrics crashes on a rank with no batch.
-        progress = Progress(self._name, 0, -(-loader.samples // size) or None)
-        batches = loader.once(
-            self._name, size, context.accelerator is not None, context.in_lockstep
-        )
+        context, reader, size = self._context, reader_of(self._loader), self._batch_size()
+        device = context.accelerator
+        progress = Progress(self._name, 0, -(-reader.samples // size) or None)
+        batches = reader.each_sample_once(self._name, size, device is not None, context.in_lockstep)
         try:
             for number, count, batch in batches:
-                self._batch, self.log.place, self.log.weight = (number, count), number, count
-                self.is_repeat = self.log.muted = not count
-                context.seed(f"{moment}/{number}")
-                yield (
-                    batch if context.accelerator is None else to_device(batch, context.accelerator)
-                )
-                context.watch.progress += 1
+                self._batch, self.is_repeat = (number, count), not count
+                self._entries.enter_micro_batch(number, count)
+                context.seeder(f"{self._moment}/{number}")
+                yield batch if device is None else to_device(batch, device)
+                context.watchdog.note_progress()
                 progress.tick(number + 1)
         finally:
             progress.close()
-            self._batch, self.log.place, self.log.weight = None, 0, 1
-            self.is_repeat = self.log.muted = False
-            context.seed(f"{moment}/after")
+            self._batch, self.is_repeat = None, False
+            self._entries.leave_micro_batch()
+            context.seeder(f"{self._moment}/after")
+
+    def log(
+        self, mapping: Mapping[str, Any] | None = None, /, *, weight: Any = None, **named: Any
+    ) -> None:
+        """Log means over the current batch. `results` gets their means over the whole dataset.
+
+        Args:
+            mapping: Values by name.
+            weight: The weight of these values. By default, the number of samples in the batch.
+            **named: More values. Each is a number, a tensor with one element, or text.
+        """
+        self._entries.add(mapping, weight, named)
 
     def collect(self, mapping: Mapping[str, Any] | None = None, /, **outputs: Any) -> None:
-        """Keep tensors, arrays or lists that have one item for each sample of the batch.
+        """Keep outputs of the current batch. `results` gets each whole, in the dataset's order.
 
-        Afterwards `results` has each whole, on the host, in the dataset's order.
+        Args:
+            mapping: Outputs by name.
+            **outputs: More outputs. Each is a tensor, an array or a list, with one item for each
+                sample of the batch. It is copied to the host.
         """
         if self._batch is None:
             raise OnwardError("Call `collect` inside `for batch in evaluation:`.")
         number, count = self._batch
         for name, output in {**(mapping or {}), **outputs}.items() if count else ():
-            ops = backends.tensors_of(output)
-            length = (
-                tuple(output.shape)[:1]
-                if ops
-                else isinstance(output, list | tuple) and (len(output),)
-            )
-            if length != (count,):
+            if _length(output) != count:
                 raise OnwardError(
                     f"`{name}` must have one item for each of the batch's {count} samples, along "
                     "the first axis of a tensor or in a list. For a mean, use `log`."
                 )
-            self._collected.setdefault(name, []).append((number, _kept(output)))
+            self._collected.setdefault(name, []).append((number, _host_copy(output)))
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         assert self._stack is not None
         self._stack.close()
         if kind is not None:
             return
-        loader = self._loader
-        sketch = (
-            fingerprint(loader.dataset) if world.is_distributed() and loader.stream is None else []
-        )
-        everyone = collectives.gather((self.log.drain(), self._collected, loader.samples, sketch))
-        if not all(n == loader.samples and same_data(sketch, other) for _, _, n, other in everyone):
-            raise OnwardError(
-                f"The ranks have different data for `{self._name}`. Give each the whole dataset, "
-                "and make any random split after `onward.start`."
-            )
-        logged = self._done(self._name, means(in_order(theirs[0] for theirs in everyone)))
-        names = dict.fromkeys(name for theirs in everyone for name in theirs[1])
+        by_rank = self._gather()
+        logged = self._log_results(self._name, means(in_order(each.entries for each in by_rank)))
+        names = dict.fromkeys(name for each in by_rank for name in each.collected)
         if both := names.keys() & logged.keys():
             raise OnwardError(
                 f"`{min(both)}` was both logged and collected. Give each its own name."
             )
         self._results = logged | {
-            name: _joined(name, [part for theirs in everyone for part in theirs[1].get(name, ())])
+            name: _joined(name, [part for each in by_rank for part in each.collected.get(name, ())])
             for name in names
         }
         self._collected = {}
+
+    def _gather(self) -> list[_RankResults]:
+        reader = reader_of(self._loader)
+        compares = world.is_distributed() and reader.stream is None
+        of_dataset = fingerprint(self._loader.dataset) if compares else []
+        local = _RankResults(self._entries.drain(), self._collected, reader.samples, of_dataset)
+        by_rank = collectives.gather(local)
+        for other in by_rank:
+            if other.samples != local.samples or not same_data(of_dataset, other.fingerprint):
+                raise OnwardError(
+                    f"The ranks have different data for `{self._name}`. Give each rank the whole "
+                    "dataset, and make any random split after `onward.start`."
+                )
+        return by_rank
 
     @property
     def results(self) -> Results:
@@ -153,13 +184,21 @@ class Evaluation:
         return self._results
 
 
-def _kept(output: Any) -> Any:
+def _length(output: Any) -> int | None:
+    if backends.tensors_of(output):
+        return int(output.shape[0]) if len(output.shape) else None
+    return len(output) if isinstance(output, list | tuple) else None
+
+
+def _host_copy(output: Any) -> Any:
     """A copy on the host, since the script or the model may reuse the memory."""
     if ops := backends.tensors_of(output):
         return ops.from_numpy(np.array(ops.to_numpy(output)), ops.dtype(output))
     if type(output) in (list, tuple):
-        return type(output)(map(_kept, output))
-    return {key: _kept(item) for key, item in output.items()} if type(output) is dict else output
+        return type(output)(map(_host_copy, output))
+    return (
+        {key: _host_copy(item) for key, item in output.items()} if type(output) is dict else output
+    )
 
 
 def _joined(name: str, numbered: list[tuple[int, Any]]) -> Any:

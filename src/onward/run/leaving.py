@@ -2,7 +2,6 @@
 
 import dis
 import inspect
-import sys
 from types import FrameType
 
 from onward import user_code
@@ -14,7 +13,7 @@ _ON_PURPOSE = ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
 
 def was_on_purpose() -> bool:
     """Call while a generator is being closed. In doubt it says no, and then nothing is saved."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = inspect.currentframe()
     while frame is not None and (
         user_code.is_onward(frame.f_code.co_filename) or _is_being_closed(frame)
     ):

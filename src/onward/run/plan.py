@@ -1,55 +1,42 @@
-"""A phase is one call of `run.steps`. The count of steps, and of epochs, goes on through them."""
+"""Planning one call of `run.steps`. Steps and epochs count on through all the loops of a run."""
 
 import contextlib
-import dataclasses
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
+from onward.checkpoints.manifest import LoopPlan
 from onward.data import split
 from onward.data.fingerprint import fingerprint, same_data
-from onward.data.loader import Loader
+from onward.data.loader import Loader, reader_of
 from onward.dist import collectives, world
 from onward.errors import OnwardError
 
-_SPLIT = (
+# The keys of `LoopPlan.data`. Checkpoints hold them, so they must never change.
+_SAMPLES, _BATCH_SIZE, _DROP_LAST = "dataset's length", "batch size", "`drop_last`"
+_SHARDED, _SHARDS = "sharded", "number of ranks, which the stream shards by"
+
+_IN_MESSAGES = {
+    _SAMPLES: "The dataset's length",
+    _BATCH_SIZE: "The batch size",
+    _DROP_LAST: "`drop_last`",
+    _SHARDED: "`sharded`",
+    _SHARDS: "The number of ranks, which the stream shards by,",
+}
+_SPLIT_ADVICE = (
     "If it is split or drawn at random, do that after `onward.start`, which seeds the generators; "
     "otherwise test samples would leak into training."
 )
 
 
-@dataclasses.dataclass
-class Phase:
-    start: int
-    total: int
-    first_epoch: int
-    data: dict[str, Any]  # What the samples of a step depend on.
-    sketch: list[Any]
-    offset: int  # From a step to its position in the loader.
-    per_epoch: int  # 0 if there are no epochs.
-    micro_batches: list[int]
-    end: int | None = None  # Set when the loop has ended, maybe early.
-    best_before: int | None = None  # The step that was the best when it began.
+class LoopRequest(NamedTuple):
+    """The arguments of `run.steps`, checked. One of `steps` and `epochs` is None."""
 
-    def epoch_of(self, step: int) -> int:
-        return (step + self.offset) // self.per_epoch if self.per_epoch else self.first_epoch
-
-    def samples_of(self, loader: Loader | None, step: int) -> list[int] | None:
-        if loader is None or loader.stream is not None:
-            return None
-        return list(loader.indices(step + self.offset).tolist())
+    loader: Loader | None
+    steps: int | None
+    epochs: int | None
 
 
-def whole_number(name: str, value: Any) -> int:
-    with contextlib.suppress(TypeError):
-        number = (
-            int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-        )
-        if number >= 0:
-            return number
-    raise OnwardError(f"`{name}` is {value!r}. It must be a whole number, 0 or more.")
-
-
-def check_call(loader: Any, steps: Any, epochs: Any) -> None:
+def loop_request(loader: Any, steps: Any, epochs: Any) -> LoopRequest:
     if loader is not None and not isinstance(loader, Loader):
         raise OnwardError(
             f"`run.steps` takes an `onward.Loader`, not a {type(loader).__name__}: the order of "
@@ -57,96 +44,145 @@ def check_call(loader: Any, steps: Any, epochs: Any) -> None:
         )
     if (steps is None) == (epochs is None):
         raise OnwardError("Tell `run.steps` the length of the run: either `steps=` or `epochs=`.")
-    if epochs is not None and (loader is None or loader.stream is not None):
+    if epochs is not None and not _has_epochs(loader):
         raise OnwardError("Only a dataset with a length has epochs. Use `steps=`.")
-    whole_number(*(("steps", steps) if epochs is None else ("epochs", epochs)))
-    if loader is not None and loader.stream is None and loader.samples < loader.batch_size:
+    request = LoopRequest(loader, _whole_number("steps", steps), _whole_number("epochs", epochs))
+    if _has_epochs(loader) and (samples := reader_of(loader).samples) < loader.batch_size:
         raise OnwardError(
-            f"The training set has {loader.samples} samples, fewer than one batch of "
+            f"The training set has {samples} samples, fewer than one batch of "
             f"{loader.batch_size}. Use a smaller `batch_size`, or check the dataset."
         )
+    return request
 
 
-def plan(
-    loader: Loader | None,
-    steps: int | None,
-    epochs: int | None,
-    earlier: list[Phase],
-    stored: Phase | None,
+def _has_epochs(loader: Loader | None) -> bool:
+    return loader is not None and reader_of(loader).stream is None
+
+
+def _whole_number(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    with contextlib.suppress(TypeError):
+        is_whole_float = isinstance(value, float) and value.is_integer()
+        if (number := int(value) if is_whole_float else operator.index(value)) >= 0:
+            return number
+    raise OnwardError(f"`{name}` is {value!r}. It must be a whole number, 0 or more.")
+
+
+def plan_loop(
+    request: LoopRequest,
+    previous: LoopPlan | None,
+    stored: LoopPlan | None,
+    *,
+    step: int,
+    best_step: int | None,
     exact: bool,
-) -> Phase:
-    """The phase that follows the `earlier` ones. `stored` is how it stood in the checkpoint."""
-    previous = earlier[-1] if earlier else None
-    start = previous.end or 0 if previous else 0
+) -> LoopPlan:
+    """Plan a loop. All ranks must call, since they compare their data.
+
+    Args:
+        request: What the script asked for.
+        previous: The plan of the loop before this one, which has ended.
+        stored: This loop's plan in the checkpoint, if the run is resuming in this loop.
+        step: The number of steps that the run has finished.
+        best_step: The step with the best score so far.
+        exact: The run's setting.
+    """
+    loader = request.loader
     data, per_epoch = (
         _data_of(loader),
-        len(loader) if loader is not None and loader.stream is None else 0,
+        len(loader) if loader is not None and _has_epochs(loader) else 0,
     )
-    epoch, offset = 0, -start
-    if previous is not None:
-        # Another loader begins an epoch of its own. The same one goes on where it was.
-        begun = previous.per_epoch and previous.epoch_of(start + previous.per_epoch - 1)
-        epoch = begun or previous.first_epoch
-        offset = previous.offset if previous.data == data else epoch * per_epoch - start
-    total = int(steps) if steps is not None else int(epochs or 0) * per_epoch - offset
-    if (
-        previous is not None
-        and total <= start
-        and (total < start or previous.data != data or total == previous.total)
-    ):
-        unit, asked, done = ("steps", steps, start) if epochs is None else ("epochs", epochs, epoch)
-        raise OnwardError(
-            f"`{unit}={asked}` leaves nothing to do, since it is a total for the whole run and the "
-            f"earlier loops have done {done}. For {asked} more, "
-            f"write `{unit}={done + int(asked or 0)}`."
-        )
-    sketch = fingerprint(loader.dataset) if loader is not None and loader.stream is None else []
-    if not all(
-        theirs == data and same_data(sketch, other)
-        for theirs, other in collectives.gather((data, sketch))
-    ):
-        raise OnwardError(
-            f"The ranks have different training data. {_SPLIT} Give each the whole dataset."
-        )
+    start = (previous.end or 0) if previous else 0
+    first_epoch, offset = _first_epoch_and_offset(previous, data, per_epoch)
+    total = (request.epochs or 0) * per_epoch - offset if request.steps is None else request.steps
+    if previous is not None and _leaves_nothing_to_do(total, previous, data):
+        raise _total_is_too_low(request, start, first_epoch)
+    of_dataset = fingerprint(loader.dataset) if loader is not None and per_epoch else []
+    _check_ranks_agree(data, of_dataset)
+    end = None
     if stored is not None:
-        _refuse_changes(stored, data, sketch)
-    like = stored or (previous if previous and previous.data == data else None)
-    sizes = _micro_batches(loader, like.micro_batches if like else None, exact)
-    if stored is not None and data.get("sharded") and sizes != stored.micro_batches:
+        _check_data_is_unchanged(stored, data, of_dataset)
+        # A loop that was left early stays ended, unless it is given another length.
+        if (stored.end is not None and stored.total == total) or total <= step:
+            end = step
+    earlier = stored or (previous if previous and previous.data == data else None)
+    sizes = _micro_batches(loader, earlier.micro_batches if earlier else None, exact)
+    if stored is not None and data.get(_SHARDED) and sizes != stored.micro_batches:
         raise OnwardError(
             "A sharded stream must keep its micro-batch size, or its position is lost."
         )
-    # A loop that was left early stays ended, unless it is given a new length.
-    end = stored.end if stored is not None and stored.total == total else None
-    return Phase(start, total, epoch, data, sketch, offset, per_epoch, sizes, end)
+    best_before = stored.best_before if stored else best_step
+    return LoopPlan(
+        start, total, first_epoch, data, of_dataset, offset, per_epoch, sizes, end, best_before
+    )
 
 
 def _data_of(loader: Loader | None) -> dict[str, Any]:
     if loader is None:
         return {}
-    if loader.stream is None:
-        names = {
-            "dataset's length": "samples",
-            "batch size": "batch_size",
-            "`drop_last`": "drop_last",
+    reader = reader_of(loader)
+    if reader.stream is None:
+        return {
+            _SAMPLES: reader.samples,
+            _BATCH_SIZE: loader.batch_size,
+            _DROP_LAST: loader.drop_last,
         }
-        return {label: getattr(loader, name) for label, name in names.items()}
-    own = {"sharded": True, "number of ranks, which the stream shards by": world.world_size()}
-    return {"batch size": loader.batch_size, **(own if loader.stream.sharded else {})}
+    sharding = {_SHARDED: True, _SHARDS: world.world_size()} if reader.stream.sharded else {}
+    return {_BATCH_SIZE: loader.batch_size, **sharding}
 
 
-def _refuse_changes(stored: Phase, data: dict[str, Any], sketch: list[Any]) -> None:
-    way = (
+def _first_epoch_and_offset(
+    previous: LoopPlan | None, data: dict[str, Any], per_epoch: int
+) -> tuple[int, int]:
+    """The same data goes on where the previous loop left it. Other data begins a new epoch."""
+    if previous is None:
+        return 0, 0
+    start = previous.end or 0
+    epochs_begun = previous.per_epoch and previous.epoch_of(start + previous.per_epoch - 1)
+    epoch = epochs_begun or previous.first_epoch
+    return epoch, previous.offset if previous.data == data else epoch * per_epoch - start
+
+
+def _leaves_nothing_to_do(total: int, previous: LoopPlan, data: dict[str, Any]) -> bool:
+    """A loop may be empty if a `break` ended the previous one exactly at this loop's total."""
+    start = previous.end or 0
+    return total < start or (total == start and (previous.data != data or total == previous.total))
+
+
+def _total_is_too_low(request: LoopRequest, steps_done: int, epochs_done: int) -> OnwardError:
+    unit, asked, done = "steps", request.steps or 0, steps_done
+    if request.epochs is not None:
+        unit, asked, done = "epochs", request.epochs, epochs_done
+    return OnwardError(
+        f"`{unit}={asked}` leaves nothing to do, since it is a total for the whole run and the "
+        f"earlier loops have done {done}. For {asked} more, write `{unit}={done + asked}`."
+    )
+
+
+def _check_ranks_agree(data: dict[str, Any], of_dataset: list[Any]) -> None:
+    for other_data, other_fingerprint in collectives.gather((data, of_dataset)):
+        if other_data != data or not same_data(of_dataset, other_fingerprint):
+            raise OnwardError(
+                f"The ranks have different training data. {_SPLIT_ADVICE} "
+                "Give each rank the whole dataset."
+            )
+
+
+def _check_data_is_unchanged(stored: LoopPlan, data: dict[str, Any], of_dataset: list[Any]) -> None:
+    way_out = (
         "Put it back, or start a new run from these weights with --fresh or --name, and --weights."
     )
-    for label in {**stored.data, **data}:
-        if stored.data.get(label) != data.get(label):
+    for key in {**stored.data, **data}:
+        if stored.data.get(key) != data.get(key):
             raise OnwardError(
-                f"The {label} was {stored.data.get(label)} and is now {data.get(label)}, so the "
-                f"steps would no longer hold the same samples. {way}"
+                f"{_IN_MESSAGES[key]} was {stored.data.get(key)} and is now {data.get(key)}, so "
+                f"the steps would no longer hold the same samples. {way_out}"
             )
-    if not same_data(stored.sketch, sketch):
-        raise OnwardError(f"The training data is not that of the last attempt. {_SPLIT} {way}")
+    if not same_data(stored.fingerprint, of_dataset):
+        raise OnwardError(
+            f"The training data is not that of the last attempt. {_SPLIT_ADVICE} {way_out}"
+        )
 
 
 def _micro_batches(loader: Loader | None, before: list[int] | None, exact: bool) -> list[int]:

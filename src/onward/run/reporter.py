@@ -1,73 +1,94 @@
-"""A run's logged values on their way to the file and the screen."""
+"""`Reporter`: a run's `metrics.jsonl`, kept in step with its checkpoints."""
 
+import collections
+import json
 import logging
-import math
-import time
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from onward.checkpoints.manifest import Manifest, MetricsPosition
 from onward.dist import world
 from onward.metrics.entries import Entry, in_order, rows_of
-from onward.metrics.log import MetricLog
 from onward.metrics.rows import Row, spelt
+from onward.metrics.writer import MetricsWriter, NotFinite
+from onward.run.attempt import Attempt
 
 logger = logging.getLogger("onward")
 
-START = {"bytes": 0, "last": {"step": -1}, "latest": {}}
-_CHECK_SECONDS = 60.0
+EMPTY_FILE = MetricsPosition(size=0, last_step={"step": -1}, latest={})
+
+
+class Flush(NamedTuple):
+    rows: list[Row]
+    line: str  # The means for the screen.
+    not_finite: NotFinite | None  # Only rank 0 looks for it.
 
 
 class Reporter:
-    def __init__(
-        self, log: MetricLog, check_weights: Callable[[int], None], check_lock: Callable[[], None]
-    ) -> None:
-        self.samples_of: Callable[[int], list[int] | None] = lambda step: None
-        self._log, self._check_weights, self._check_lock = log, check_weights, check_lock
-        self._last: dict[str, Any] = {"step": -1}  # What the file has for its latest step.
-        self.latest: Row = {}  # The last value of each name.
-        self._checked_at: float | None = None
+    """Until the file is opened, rows are dropped. That is how a resume avoids logging twice."""
 
-    def position(self) -> dict[str, Any]:
-        """For a checkpoint, to rewind the file to."""
-        return {"bytes": self._log.size, "last": self._last, "latest": self.latest}
+    def __init__(self, writer: MetricsWriter, attempt: Attempt, manifest: Manifest | None) -> None:
+        self.latest: Row = {}  # The latest value of each name.
+        # The means of each evaluation outside a loop, as JSON, for a resume to hand out again.
+        self.results: dict[str, str] = dict(manifest.results) if manifest else {}
+        self._writer, self._attempt = writer, attempt
+        self._last_step = EMPTY_FILE.last_step
+        self._evaluations: collections.Counter[str] = collections.Counter()
 
-    def rewound(self, position: dict[str, Any]) -> None:
-        self._last, self.latest = position["last"], dict(position["latest"])
+    def open_at(self, position: MetricsPosition, *, warn_if_short: bool = True) -> None:
+        """Cut the file back to a checkpoint's position, and write to it from now on."""
+        self._writer.open(self._attempt.folder / "metrics.jsonl", position.size)
+        self._last_step, self.latest = position.last_step, dict(position.latest)
+        if warn_if_short and world.is_main() and self._writer.size < position.size:
+            logger.warning("metrics.jsonl is shorter than it was. Some rows are lost.")
+        self._attempt.metrics_were_rewound()
 
-    def write(self, by_rank: list[list[Entry]], *, in_loop: bool) -> tuple[list[Row], str]:
-        """Write all ranks' entries, and give their rows and the line for the screen."""
-        self._check_lock()
+    def open_for_evaluation(self) -> None:
+        """Evaluating a stored run leaves its own metrics as they are."""
+        self._writer.open(self._attempt.folder / "eval-only" / "metrics.jsonl")
+
+    def position(self) -> MetricsPosition:
+        return MetricsPosition(self._writer.size, self._last_step, self.latest)
+
+    def write(self, by_rank: list[list[Entry]], *, in_loop: bool) -> Flush:
+        """Average all ranks' entries into rows, and write those."""
+        self._attempt.check_lock()
         entries = in_order(by_rank)
-        rows = written = rows_of(entries)
-        if not in_loop:  # An evaluation after the loop often repeats that of its last step.
-            news = (self._news_in(row) for row in rows)
-            written = [row for row in news if len(row) > 1]
-        latest: Row = {}
-        for row in written:
-            latest.update(row)
-        self.latest.update((name, spelt(value)) for name, value in latest.items())
-        for row in written[-64:]:
-            if row["step"] == latest["step"]:
-                earlier = self._last if self._last["step"] == row["step"] else {}
-                texts = {name: repr(value) for name, value in row.items()}
-                self._last = {**earlier, **texts, "step": row["step"]}
-        if world.is_main() and (found := self._log.write(written)):
-            self._not_finite(*found, in_loop, rows[-1]["step"])
-        return rows, self._log.summarize(entries, by_rank[world.rank()])
+        rows = to_write = rows_of(entries)
+        if not in_loop:  # An evaluation after the loop often repeats that of the last step.
+            to_write = [row for row in map(self._without_repeats, rows) if len(row) > 1]
+        self._remember(to_write)
+        not_finite = self._writer.write(to_write) if world.is_main() else None
+        return Flush(rows, self._writer.summarize(entries, by_rank[world.rank()]), not_finite)
 
-    def _news_in(self, row: Row) -> Row:
-        known = self._last if self._last["step"] == row["step"] else {}
+    def _without_repeats(self, row: Row) -> Row:
+        known = self._last_step if self._last_step["step"] == row["step"] else {}
         return {name: value for name, value in row.items() if known.get(name) != repr(value)}
 
-    def _not_finite(self, step: int, name: str, in_loop: bool, now: int) -> None:
-        if self._checked_at is None:
-            self._checked_at = -math.inf
-            samples = self.samples_of(step - 1) if in_loop else None
-            logger.warning(
-                "`%s` is not finite at step %d.%s",
-                *(name, step, f" Its samples are {samples}." if samples else ""),
-            )
-        # A loss scaler gives infinite norms now and then, and reading all weights takes time.
-        if in_loop and time.monotonic() - self._checked_at > _CHECK_SECONDS:
-            self._checked_at = time.monotonic()
-            self._check_weights(now)
+    def _remember(self, rows: list[Row]) -> None:
+        latest: Row = {}
+        for row in rows:
+            latest.update(row)
+        self.latest.update((name, spelt(value)) for name, value in latest.items())
+        for row in rows[-64:]:
+            if row["step"] == latest["step"]:
+                earlier = self._last_step if self._last_step["step"] == row["step"] else {}
+                texts = {name: repr(value) for name, value in row.items()}
+                self._last_step = {**earlier, **texts, "step": row["step"]}
+
+    def remember_results(
+        self, loops_entered: int, name: str, results: Row, *, catching_up: bool
+    ) -> Row | None:
+        """Keep the means of an evaluation outside a loop.
+
+        If a resume is running the evaluation again, return the means of the first time instead.
+        """
+        self._evaluations[stage := f"{loops_entered}/{name}"] += 1
+        key = f"{stage}/{self._evaluations[stage]}"
+        if catching_up and key in self.results:
+            return dict(json.loads(self.results[key]))
+        self.results[key] = json.dumps(results)
+        return None
+
+    def line(self, values: dict[str, Any]) -> str:
+        """The values as the screen shows them."""
+        return self._writer.columns.line(values)

@@ -1,172 +1,217 @@
 """`start`: from a config to an open run."""
 
 import contextlib
-import logging
+import functools
 import socket
 import time
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from onward import active_run, backends, user_code
-from onward.checkpoints.folder import Checkpoint, CheckpointFolder
-from onward.checkpoints.tracked_state import Keeper
+from onward import active_run, backends
+from onward.backends.protocol import Backend
+from onward.checkpoints.folder import CheckpointFolder
+from onward.checkpoints.tracked_state import TrackedState
+from onward.checkpoints.writer import CheckpointWriter
 from onward.config.frozen import Config
-from onward.config.invocation import invocation_of
+from onward.config.invocation import Invocation, hand_to_run
 from onward.config.plain import plain_tree, take_origins
 from onward.config.secrets import Secrets
-from onward.config.settings import Settings, combine_settings
-from onward.config.write import flat
+from onward.config.settings import Settings, StartSettings, combine_settings
 from onward.data import split
-from onward.dist import collectives, seeding, world
+from onward.dist import collectives, world
 from onward.dist.exact import ExactReplicas
 from onward.dist.replicas import Replicas
+from onward.dist.seeding import Seeder
 from onward.dist.shared_store import SharedStore
+from onward.dist.signals import Signals
+from onward.dist.watchdog import Watchdog
 from onward.errors import OnwardError, if_uncaught
-from onward.logs.handler import Logs, chosen_level
-from onward.metrics.log import MetricLog
+from onward.metrics.entries import EntryBuffer
+from onward.metrics.log import Log
 from onward.metrics.tensorboard import TensorBoard
+from onward.metrics.writer import MetricsWriter
+from onward.run import outcome
 from onward.run.attempt import Attempt
+from onward.run.committer import Committer
 from onward.run.context import Context
+from onward.run.coordinator import Coordinator
+from onward.run.ending import Ending
+from onward.run.evaluator import Evaluator
 from onward.run.loop import Loop
+from onward.run.opening import OpenFolder, open_folder
+from onward.run.parts import Parts
+from onward.run.position import Position
+from onward.run.probe import Probe
+from onward.run.reporter import EMPTY_FILE, Reporter
+from onward.run.resume import Resume
 from onward.run.run import Run
+from onward.run.streams import Streams
 from onward.rundir import sources
-from onward.rundir.claim import Claim, claim
 from onward.version import __version__
 
-logger = logging.getLogger("onward")
 
-
-def start(config: Any = None, **settings: Any) -> Run:
+def start(config: Any = None, **settings: Unpack[StartSettings]) -> Run:
     """Open the run that this script, config and seed make: a new one, or the one to continue.
 
-    `config` is any mapping, dataclass instance or `argparse.Namespace`. The config's `onward`
-    section overrides `settings`, the flags that `parse_args` read override that, and `ONWARD_*`
-    variables override all. It joins the ranks, chooses the device, sets up logging and seeds the
-    generators. All ranks must call.
+    This joins the ranks, chooses the device, locks the run's folder, sets up logging, takes over
+    the ending signals and seeds the global generators. All ranks must call.
+
+    Args:
+        config: Any mapping, dataclass instance or `argparse.Namespace`. Its values are part of the
+            run's identity, so another config gives another run.
+        **settings: Such as `dir`, `seed` and `checkpoint_every`; `docs/run.md` lists them all. The
+            config's `onward` section overrides these keywords, the flags that `parse_args` read
+            override that section, and `ONWARD_*` variables override everything.
+
+    Returns:
+        The open run. Use it in a `with` block, or call `close`.
+
+    Raises:
+        OnwardError: A setting is wrong, another job has the folder, or the folder holds a run that
+            this launch cannot continue.
+
+    Examples:
+        >>> with start({"lr": 0.1}, name="example", seed=1, framework="none") as run:
+        ...     for step in run.steps(steps=3):
+        ...         run.log(loss=run.config.lr / (step.index + 1))
+        >>> run.seed, run.dir.parent.name, run.dir.name[:8]
+        (1, 'runs', 'example-')
     """
-    if Run.open is not None:
-        Run.open._give_way()
+    active_run.get().close()
+    cleanup = contextlib.ExitStack()
     try:
-        with contextlib.ExitStack() as undo:
-            return _start(config, settings, undo)
-    except OnwardError as error:
-        if_uncaught(error, f"error: {error}")
+        return _start(config, settings, cleanup)
+    except BaseException as error:
+        cleanup.close()
+        if isinstance(error, OnwardError):
+            if_uncaught(error, f"error: {error}")
         raise
 
 
-def _start(config: Any, keywords: dict[str, Any], undo: contextlib.ExitStack) -> Run:
-    started, invocation, tree = time.monotonic(), invocation_of(config), plain_tree(config)
-    invocation.in_run = True
+def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) -> Run:
+    started, invocation, tree = time.monotonic(), hand_to_run(config), plain_tree(config)
     take_origins(tree, invocation.tree)
     settings = combine_settings(keywords, tree.get("onward", invocation.section), invocation.flags)
-    level, secrets = chosen_level(settings.verbose), Secrets(tree)
-
-    undo.enter_context(active_run.declaring(framework=settings.framework))
-    backend = backends.current()
-    undo.enter_context(active_run.declaring(framework=backend.name if backend else "none"))
+    secrets = Secrets(tree)
+    with active_run.declaring(framework=settings.framework):
+        backend = backends.current()
+    cleanup.enter_context(active_run.declaring(framework=backend.name if backend else "none"))
     device = (
         backend.devices.select_device(settings.device, world.local_rank()) if backend else "cpu"
     )
-    board = SharedStore() if world.is_distributed() else None
-    hosts = collectives.gather(socket.gethostname())
 
-    own: list[Claim] = []
-
-    def find_folder() -> tuple[Path, int, bool, Path | str | None, bool]:
-        script = user_code.script()
-        name = settings.name or invocation.name or (script.stem if script else "run")
-        values = {key: value for key, value in secrets.comparable().items() if key != "onward"}
-        own.append(found := claim(settings, name, tree, flat(values)))
-        if found.lock is not None:
-            undo.callback(found.lock.release)
-        identity = found.identity
-        return (
-            found.folder.absolute(),
-            identity.seed,
-            identity.exact,
-            found.weights,
-            not found.journal,
-        )
-
-    folder, seed, exact, weights, read_only = collectives.decided_by_main(find_folder)
-    logs = Logs(
-        folder / "eval-only" if read_only else folder, level, printed=True, scrub=secrets.scrub
+    folder = open_folder(settings, invocation, tree, secrets, cleanup)
+    cleanup.enter_context(active_run.declaring(seed=folder.seed))
+    metrics = MetricsWriter()
+    parts = _assemble(
+        settings, invocation, secrets, backend, device, folder, metrics, started, cleanup
     )
-    undo.callback(logs.undo)
-    checkpoint = collectives.decided_by_main(lambda: _checkpoint(own[0], settings))
-    attempt = Attempt(folder, own[0] if own else None, settings, invocation, secrets, board, hosts)
-    undo.callback(attempt.release)
+    _begin_attempt(parts, folder, metrics, cleanup)
 
-    environment: dict[str, Any] = {"onward": __version__, "numpy": np.__version__}
-    replicas = accelerator = None
-    if backend is not None:
-        if exact:
-            undo.enter_context(backend.devices.be_deterministic(device))
-        replicas = ExactReplicas(backend, _dealt) if exact else Replicas(backend)
-        undo.callback(replicas.close)
-        accelerator = device if backend.devices.is_accelerator(device) else None
-        environment |= backend.devices.environment(device)
-    undo.callback(sources.replayed_until.clear)
-    undo.enter_context(active_run.declaring(seed=seed))
-    context = Context(
-        settings,
-        exact,
-        backend,
-        device,
-        accelerator,
-        seeding.Seeder(seed),
-        MetricLog(),
-        replicas,
-        attempt.watch,
-    )
-    context.log.scrub_with(secrets.scrub)
-    keeper = Keeper(
-        context, checkpoint, sources.weights_at(weights) if weights and not checkpoint else None
-    )
-    attempt.record_start(checkpoint.step if checkpoint else 0, environment)
-    if settings.tensorboard and world.is_main() and not settings.eval_only:
-        events = TensorBoard(folder / "tensorboard", checkpoint.step + 1 if checkpoint else 0)
-        undo.callback(events.close)
-        context.log.forward_to(events)
-    loop = Loop(context, attempt, keeper, started)
-    context.seed("start")
+    loop = Loop(parts)
+    evaluator = Evaluator(parts, loop)
+    parts.context.seeder("start")
     if config is None or (isinstance(config, Mapping) and not isinstance(config, Config)):
         config = Config(config)
-    return Run(config, context, attempt, keeper, loop, invocation, undo.pop_all())
-
-
-def _dealt(micro_batches: int, rank: int) -> range:
-    return split.shard_range(micro_batches, rank, world.world_size())
-
-
-def _checkpoint(found: Claim, settings: Settings) -> Checkpoint | None:
-    """The checkpoint to go on from, verified. It also tells the user what this attempt is."""
-    folder, journal = found.folder, found.journal
-    checkpoint = CheckpointFolder(folder.absolute() / "checkpoints").newest_whole(
-        set_aside=journal is not None
+    ending = Ending(parts, loop, evaluator, invocation, cleanup)
+    cleanup.enter_context(
+        active_run.declaring(
+            close=ending.give_way, last_visible_step=parts.resume.last_visible_step
+        )
     )
-    if checkpoint is None and journal is not None and journal.entries["step"]:
-        raise OnwardError(
-            f"{folder} had reached step {journal.entries['step']}, and its checkpoints are gone. "
-            "Put one back, or start again with --fresh."
-        )
-    if checkpoint is None:
-        logger.info("%s %s.", "Evaluating in" if settings.eval_only else "Starting", folder)
-    elif journal is None:
-        logger.info("Evaluating %s at step %d.", folder, checkpoint.step)
-    elif (
-        journal.entries["status"] == "finished"
-        and journal.entries["step"] == checkpoint.step
-        and not found.changes
-    ):
-        logger.info(
-            "%s is already finished, at step %d. To train it anew, add --fresh.",
-            folder,
-            checkpoint.step,
-        )
-    else:
-        logger.info("Resuming %s at step %d.", folder, checkpoint.step)
-    return checkpoint
+    return Run(config, Log(parts.context.entries, metrics), parts, loop, evaluator, ending)
+
+
+def _assemble(
+    settings: Settings,
+    invocation: Invocation,
+    secrets: Secrets,
+    backend: Backend | None,
+    device: Any,
+    folder: OpenFolder,
+    metrics: MetricsWriter,
+    started: float,
+    cleanup: contextlib.ExitStack,
+) -> Parts:
+    """Make the run's parts. Each gets, as it is made, all that it will ever refer to."""
+    checkpoint = folder.checkpoint
+    manifest = checkpoint.manifest if checkpoint else None
+    store = SharedStore() if world.is_distributed() else None
+    hosts = collectives.gather(socket.gethostname())
+    replicas = _replicas(backend, device, folder.exact, cleanup) if backend else None
+    accelerator = device if backend and backend.devices.is_accelerator(device) else None
+
+    attempt = Attempt(folder.path, folder.claim, invocation, secrets)
+    signals = cleanup.enter_context(contextlib.closing(Signals(several_ranks=store is not None)))
+    position, tracked = Position(manifest), TrackedState(replicas, accelerator, checkpoint)
+    checkpoints = CheckpointFolder(folder.path / "checkpoints")
+    writer = CheckpointWriter(checkpoints, attempt, tracked, store, settings, checkpoint)
+    exit_now = functools.partial(outcome.exit_now, attempt, writer, signals)
+    watchdog = Watchdog(
+        store, hosts, settings.timeout, position.current_step, signals.has_arrived, exit_now
+    )
+    cleanup.callback(watchdog.close)
+    context = Context(
+        settings=settings,
+        exact=folder.exact,
+        backend=backend,
+        replicas=replicas,
+        device=device,
+        accelerator=accelerator,
+        seeder=Seeder(folder.seed),
+        scrub=secrets.scrub,
+        position=position,
+        entries=EntryBuffer(position.current_step, secrets.scrub),
+        watchdog=watchdog,
+    )
+    weights = sources.weights_at(folder.weights) if folder.weights and not checkpoint else None
+    resume = Resume(settings, position, tracked, checkpoint, weights)
+    reporter = Reporter(metrics, attempt, manifest)
+    coordinator = Coordinator(context, attempt, writer, signals, store, started)
+    cleanup.callback(coordinator.close)
+    return Parts(
+        attempt=attempt,
+        signals=signals,
+        tracked=tracked,
+        writer=writer,
+        context=context,
+        resume=resume,
+        streams=Streams(resume),
+        reporter=reporter,
+        coordinator=coordinator,
+        committer=Committer(context, tracked, writer, reporter),
+        probe=Probe.if_requested(context, tracked),
+    )
+
+
+def _replicas(
+    backend: Backend, device: Any, exact: bool, cleanup: contextlib.ExitStack
+) -> Replicas:
+    if exact:
+        cleanup.enter_context(backend.devices.be_deterministic(device))
+    shard_range = functools.partial(split.shard_range, ranks=world.world_size())
+    replicas = ExactReplicas(backend, shard_range) if exact else Replicas(backend)
+    cleanup.callback(replicas.close)
+    return replicas
+
+
+def _begin_attempt(
+    parts: Parts, folder: OpenFolder, metrics: MetricsWriter, cleanup: contextlib.ExitStack
+) -> None:
+    """Record the attempt, and open the files that its logged values go to."""
+    context, settings, step = parts.context, parts.context.settings, parts.context.position.step
+    environment: dict[str, Any] = {"onward": __version__, "numpy": np.__version__}
+    if context.backend is not None:
+        environment |= context.backend.devices.environment(context.device)
+    parts.attempt.begin(step, environment)
+    if settings.tensorboard and world.is_main() and not settings.eval_only:
+        events = TensorBoard(folder.path / "tensorboard", step + 1 if folder.checkpoint else 0)
+        cleanup.callback(events.close)
+        metrics.add_tracker(events)
+    # A resumed run opens its metrics when the script has caught up.
+    if folder.checkpoint is None:
+        parts.reporter.open_at(EMPTY_FILE)
+    elif settings.eval_only:
+        parts.reporter.open_for_evaluation()

@@ -1,4 +1,4 @@
-"""When the ranks next meet, when to save, and when the time is up."""
+"""`SyncSchedule`: when the next sync point and the next save are due, and when the time is up."""
 
 import math
 import os
@@ -6,64 +6,77 @@ import time
 
 from onward.config.settings import Settings
 
-_LONGEST_WINDOW = 5000  # Steps between flushes, however fast they are.
+_LONGEST_WINDOW = 5000  # The most steps between two flushes, however fast the steps are.
 _SLURM_MARGIN_SECONDS = 30.0
-_STOP_FILE_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
-class Pace:
-    """Ranks meet at steps that all know in advance. Only rank 0's clock chooses those."""
+class SyncSchedule:
+    """Sync points are at steps that all ranks know in advance. Rank 0's clock chooses them."""
 
     def __init__(self, settings: Settings, started: float) -> None:
+        """`started`, like every time here, is a reading of `time.monotonic`."""
+        self.next_sync = 0
+        self.next_poll = 0.0  # Until this time, no step needs to look at the clock or the disk.
         self._settings = settings
-        self.next_meeting = 0
-        self.look_at = 0.0  # Before this time, the clock calls for nothing.
-        self.longest_step = 0.0
-        self._met = 0, started
-        self._saved_at = started
-        ends = [math.inf]
+        self._synced_step, self._synced_at = 0, started
+        self._saved_at = self._step_began_at = started
+        self._longest_step = 0.0
+        deadlines = [math.inf]
         if limit := settings.time_limit:
-            ends.append(started + limit - min(60, 0.05 * limit) - 1)
+            deadlines.append(started + limit - min(60, 0.05 * limit) - 1)
         if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdecimal():
-            ends.append(time.monotonic() + int(end) - time.time() - _SLURM_MARGIN_SECONDS)
-        self._deadline = min(ends)
+            deadlines.append(time.monotonic() + int(end) - time.time() - _SLURM_MARGIN_SECONDS)
+        self._deadline = min(deadlines)
 
-    def is_out_of_time(self, now: float, longest_save: float) -> bool:
-        """It may take one more step to agree, and a write may be under way before the last."""
-        return now + 2 * (self.longest_step + longest_save) + _STOP_FILE_SECONDS >= self._deadline
+    def begin_timing(self) -> None:
+        """A loop is about to take its first step."""
+        self._step_began_at = time.monotonic()
+
+    def step_finished(self) -> float:
+        """Note how long the step took, and return the time."""
+        now = time.monotonic()
+        if now - self._step_began_at > self._longest_step:
+            self._longest_step = now - self._step_began_at
+        self._step_began_at = now
+        return now
+
+    def synced(self, step: int, next_sync: int = 0) -> None:
+        self._synced_step, self._synced_at, self.next_sync = step, time.monotonic(), next_sync
+
+    def saved(self) -> None:
+        self._saved_at = time.monotonic()
+
+    def polled(self, now: float) -> None:
+        self.next_poll = now + _POLL_SECONDS
+
+    def is_out_of_time(self, now: float, longest_write: float) -> bool:
+        """Agreeing may take one more step, and the last save may have to wait for another."""
+        return now + 2 * (self._longest_step + longest_write) + _POLL_SECONDS >= self._deadline
 
     def is_save_due(self, step: int, now: float) -> bool:
         steps, seconds = self._settings.checkpoint_every
         return step % steps == 0 if steps else now >= self._saved_at + seconds
 
     def is_overdue(self, now: float) -> bool:
-        """Whether the steps have slowed down since the next meeting was set, or a save is due."""
-        self.look_at = now + _STOP_FILE_SECONDS
+        """Whether a timed flush or save is late, as when the steps have become slower."""
         flush, save = self._settings.log_every.seconds, self._settings.checkpoint_every.seconds
-        return bool(
-            (flush and now >= self._met[1] + 2 * flush) or (save and now >= self._saved_at + save)
-        )
-
-    def saved(self) -> None:
-        self._saved_at = time.monotonic()
+        is_flush_late = flush and now >= self._synced_at + 2 * flush
+        return bool(is_flush_late or (save and now >= self._saved_at + save))
 
     def propose(self, step: int, total: int) -> int:
-        """The step of the next meeting."""
+        """The step for the next sync point, in a loop that ends at step `total`."""
         settings, now = self._settings, time.monotonic()
-        rate = (step - self._met[0]) / max(now - self._met[1], 1e-6)
+        steps_per_second = (step - self._synced_step) / max(now - self._synced_at, 1e-6)
         candidates = [total, step + _LONGEST_WINDOW]
-        for (steps, seconds), since in (
-            (settings.log_every, now),
-            (settings.checkpoint_every, self._saved_at),
-        ):
-            left = since + seconds - now
-            ahead = (
-                steps - step % steps if steps else math.ceil(rate * (left if left > 0 else seconds))
-            )
-            candidates.append(step + max(1, ahead))
+        intervals = (settings.log_every, now), (settings.checkpoint_every, self._saved_at)
+        for (steps, seconds), since in intervals:
+            if steps:
+                candidates.append(step + steps - step % steps)
+            else:
+                left = since + seconds - now
+                ahead = math.ceil(steps_per_second * (left if left > 0 else seconds))
+                candidates.append(step + max(1, ahead))
         if settings.stop_at is not None and settings.stop_at > step:
             candidates.append(settings.stop_at)
         return min(candidates)
-
-    def met(self, step: int, next_meeting: int = 0) -> None:
-        self._met, self.next_meeting = (step, time.monotonic()), next_meeting

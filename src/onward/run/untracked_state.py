@@ -1,5 +1,6 @@
 """A description of a script's variables that nothing tracks, to compare two attempts by."""
 
+import contextlib
 import itertools
 import random
 import sys
@@ -13,7 +14,7 @@ from onward import backends, user_code
 from onward.checkpoints.shards import own_part
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tracked import Tracked, kind_of, members, weights_of
-from onward.data.loader import Loader
+from onward.data.loader import Loader, reader_of
 from onward.errors import CheckpointError
 
 _DEPTH = 4
@@ -22,46 +23,51 @@ _VALUES = 1 << 16
 
 
 def survey(frames: list[FrameType], tracked: list[Any]) -> dict[str, tuple[str, str]]:
-    """The kind and a checksum of each variable, by a name such as `dataset.rng`."""
-    found: dict[str, tuple[str, str]] = {}
-    seen = {id(obj) for obj in (*tracked, random.random.__self__, np.random.rand.__self__)}  # type: ignore[attr-defined]
-    for kind in ("model", "optimizer", "scheduler", "generator", "object"):
-        seen.update(map(id, members(tracked, kind)))
-    weights = {id(p) for model in members(tracked, "model") for p in weights_of(model)}
-    seen |= weights
+    """The kind and a checksum of each untracked variable, by a name such as `dataset.rng`."""
+    surveyor = _Surveyor(tracked)
+    for frame in frames:
+        for name, value in {**frame.f_globals, **frame.f_locals}.items():
+            if not name.startswith("__"):
+                surveyor.visit(name, value, 0)
+    return surveyor.found
 
-    def visit(name: str, value: Any, depth: int) -> None:
+
+class _Surveyor:
+    def __init__(self, tracked: list[Any]) -> None:
+        self.found: dict[str, tuple[str, str]] = {}
+        self._weights = {id(p) for model in members(tracked, "model") for p in weights_of(model)}
+        global_generators = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+        self._seen = {*map(id, tracked), *map(id, global_generators), *self._weights}
+        for kind in ("model", "optimizer", "scheduler", "generator", "object"):
+            self._seen.update(map(id, members(tracked, kind)))
+
+    def visit(self, name: str, value: Any, depth: int) -> None:
         if isinstance(value, bool | int | float):
-            found[name] = "number", repr(value)
+            self.found[name] = "number", repr(value)
             return
-        if id(value) in seen or depth > _DEPTH or isinstance(value, type | ModuleType | str):
+        if id(value) in self._seen or depth > _DEPTH or isinstance(value, type | ModuleType | str):
             return
-        seen.add(id(value))
+        self._seen.add(id(value))
         kind = kind_of(value)
         if ops := backends.tensors_of(value):
             flat = ops.to_numpy(own_part(value)).reshape(-1)
             sample = flat[:: len(flat) // _VALUES + 1]
-            found[name] = "tensor", xxhash.xxh3_64_hexdigest(sample.tobytes())
+            self.found[name] = "tensor", xxhash.xxh3_64_hexdigest(sample.tobytes())
         elif isinstance(value, Loader):
-            visit(f"{name}.dataset", value.dataset, depth)
-            if value.stream is None:  # It has a position if the script iterates it itself.
-                found[name] = "object", repr(value.state_dict())
-        elif kind == "model" and weights.issuperset(map(id, weights_of(value))):
-            return  # A wrapper or a part of a tracked model.
+            self.visit(f"{name}.dataset", value.dataset, depth)
+            if reader_of(value).stream is None:  # It has a position if the script iterates it.
+                self.found[name] = "object", repr(value.state_dict())
+        elif kind == "model" and self._weights.issuperset(map(id, weights_of(value))):
+            return  # It is a wrapper around a tracked model, or a part of one.
         elif kind != "values":
-            try:
-                found[name] = kind, TensorFile.of_flat(*Tracked("value", value).flat()).checksum
-            except CheckpointError:
-                return
+            with contextlib.suppress(CheckpointError):
+                self.found[name] = (
+                    kind,
+                    TensorFile.of_flat(*Tracked("value", value).flat()).checksum,
+                )
         else:
             for label, member in itertools.islice(_members_of(value), _ITEMS):
-                visit(name + label, member, depth + 1)
-
-    for frame in frames:
-        for name, value in {**frame.f_globals, **frame.f_locals}.items():
-            if not name.startswith("__"):
-                visit(name, value, 0)
-    return found
+                self.visit(name + label, member, depth + 1)
 
 
 def _members_of(value: Any) -> Any:

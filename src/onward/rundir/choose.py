@@ -6,81 +6,85 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onward import user_code
+from onward.checkpoints import manifest
 from onward.config.settings import Settings
 from onward.errors import OnwardError, listed, nearest
-from onward.rundir import metadata as journals
+from onward.rundir import metadata as run_metadata
 from onward.rundir.identity import Identity
-from onward.rundir.metadata import Journal
+from onward.rundir.metadata import RunMetadata
 
 RUNS = Path("runs")
-_OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "code")
+_NAMES_IN_A_RUN = ("config.yaml", "metrics.jsonl", "checkpoints", "code")
 
 
-def siblings(name: str) -> Iterator[Journal]:
+def _siblings(name: str) -> Iterator[tuple[Path, RunMetadata]]:
     """The runs of that name, from the latest. Those that were moved aside do not count."""
     folders = RUNS.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}")
     for folder in sorted(folders, key=lambda folder: -folder.stat().st_mtime):
         try:
-            if journal := Journal.read(folder):
-                yield journal
+            if metadata := run_metadata.read(folder):
+                yield folder, metadata
         except (OnwardError, OSError):
             continue
 
 
 def default_folder(name: str, identity: Identity, settings: Settings) -> Path:
     folder = RUNS / f"{name}-{identity.digest(settings.ignore)[:8]}"
-    if not folder.exists():
-        # `ignore` may have grown since the run began. One that was resumed with another config is
-        # not the run that this config gives from the start.
-        for journal in siblings(name):
-            changed = any(" -> " in line for each in journal.attempts for line in each["changes"])
-            if not changed and not journal.identity.differences(identity, settings.ignore):
-                return journal.folder
+    if folder.exists():
+        return folder
+    # The run may have begun with fewer keys in `ignore`, and so have another hash in its name. A
+    # run that only came to this config through a resume is not the run that this config gives.
+    for sibling, metadata in _siblings(name):
+        differences = metadata.identity.differences(identity, settings.ignore)
+        if not differences and not metadata.identity_has_changed:
+            return sibling
     return folder
 
 
-def _how_it_differs(journal: Journal, identity: Identity, settings: Settings) -> str:
-    differences = journal.identity.differences(identity, settings.ignore)
-    return (
-        f"differs in {'; '.join(differences[:5])}" if differences else "began with another config"
+def _how_it_differs(metadata: RunMetadata, identity: Identity, settings: Settings) -> str:
+    if differences := metadata.identity.differences(identity, settings.ignore):
+        return f"differs in {'; '.join(differences[:5])}"
+    return "began with another config"
+
+
+def unfinished_siblings(name: str, identity: Identity, settings: Settings, new: Path) -> list[str]:
+    """Notes for the user who starts the `new` run, and may have meant to continue another."""
+    notes = (
+        f"{folder} is unfinished, and {_how_it_differs(metadata, identity, settings)}. "
+        f"To continue that one, add --resume {folder}."
+        for folder, metadata in _siblings(name)
+        if metadata.status != "finished" and folder != new
     )
+    return list(itertools.islice(notes, 3))
 
 
-def unfinished_siblings(name: str, identity: Identity, settings: Settings, own: Path) -> list[str]:
-    others = (j for j in siblings(name) if j.entries["status"] != "finished" and j.folder != own)
-    return [
-        f"{journal.folder} is unfinished, and {_how_it_differs(journal, identity, settings)}. "
-        f"To continue that one, add --resume {journal.folder}."
-        for journal in itertools.islice(others, 3)
-    ]
-
-
-def nothing_there(folder: Path, name: str, identity: Identity, settings: Settings) -> OnwardError:
+def no_run_error(folder: Path, name: str, identity: Identity, settings: Settings) -> OnwardError:
+    """For a launch that asks to resume or evaluate a run that does not exist."""
     if settings.dir is not None:
-        hint = nearest(folder, (path.parent for path in folder.parent.glob(f"*/{journals.NAME}")))
+        runs = (path.parent for path in folder.parent.glob(f"*/{run_metadata.NAME}"))
+        hint = nearest(folder, runs)
     else:
-        others = itertools.islice(siblings(name), 3)
-        hint = "".join(f"\n  {j.folder} {_how_it_differs(j, identity, settings)}" for j in others)
-    verb, way = (
-        ("evaluate", "give --weights")
-        if settings.eval_only
-        else ("resume", "leave that out to start one")
-    )
+        hint = "".join(
+            f"\n  {sibling} {_how_it_differs(metadata, identity, settings)}"
+            for sibling, metadata in itertools.islice(_siblings(name), 3)
+        )
+    verb = "evaluate" if settings.eval_only else "resume"
+    way_out = "give --weights" if settings.eval_only else "leave that out to start one"
     return OnwardError(
-        f"There is no run to {verb} in {folder}.{hint}\nName one with --resume DIR, or {way}."
+        f"There is no run to {verb} in {folder}.{hint}\nName one with --resume DIR, or {way_out}."
     )
 
 
 def check_dir_is_free(folder: Path) -> None:
-    """A folder that is not a run yet may hold files of the user's under the names of a run's."""
+    """Raise if starting a run in `folder` would overwrite the user's files or hide other runs."""
     if folder.is_file():
         raise OnwardError(f"{folder} is a file. Choose another folder with --dir.")
-    if taken := [name for name in _OWN_NAMES if (folder / name).exists()]:
+    if taken := [name for name in _NAMES_IN_A_RUN if (folder / name).exists()]:
         raise OnwardError(
             f"{folder} is not a run, and a run would overwrite its {listed(taken)}. "
             "Choose another folder with --dir."
         )
-    if any(folder.glob(f"*/{journals.NAME}")):
+    if any(folder.glob(f"*/{run_metadata.NAME}")):
         raise OnwardError(
             f"{folder} holds other runs. Give this one its own: --dir {folder / 'NAME'}."
         )
@@ -97,16 +101,15 @@ def move_aside(folder: Path) -> Path:
     folder = folder.resolve() if folder.is_symlink() else folder
     names = (folder.with_name(f"{folder.name}.old-{number}") for number in itertools.count(1))
     moved = folder.rename(next(name for name in names if not name.exists()))
-    folder.mkdir(exist_ok=True)  # A link to it must not dangle.
+    folder.mkdir(exist_ok=True)  # A symbolic link to the folder must not dangle.
     return moved
 
 
 def changes_since(
-    journal: Journal, identity: Identity, settings: Settings, *, restart: bool, has_results: bool
+    folder: Path, metadata: RunMetadata, identity: Identity, settings: Settings, *, restart: bool
 ) -> list[str]:
     """What differs from the last attempt. Raises unless the user has said what to do about it."""
-    folder = journal.folder
-    differences = journal.identity.differences(identity, settings.ignore)
+    differences = metadata.identity.differences(identity, settings.ignore)
     if differences and not settings.resume:
         raise OnwardError(
             f"{folder} holds a different run:\n"
@@ -114,11 +117,8 @@ def changes_since(
             + "Add --resume to continue it with these changes, or --fresh to move it aside, "
             "or choose another --dir."
         )
-    edited = [
-        name
-        for name, digest in journal.entries["code"].items()
-        if user_code.checksum(name) != digest
-    ]
+    edited = [name for name, digest in metadata.code.items() if user_code.checksum(name) != digest]
+    has_results = metadata.status == "finished" or manifest.steps_in(folder / "checkpoints")
     if edited and has_results and not (settings.resume or settings.eval_only or restart):
         raise OnwardError(
             f"The code has changed since the last attempt in {folder}: {listed(edited, 30)}.\n"

@@ -1,7 +1,11 @@
-"""Rank 0's part of starting: finding the run's folder, taking it, and judging what is in it."""
+"""Rank 0's part of starting: finding the run's folder, locking it, and judging what is in it."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
+
+import msgspec
 
 from onward import launcher, user_code
 from onward.checkpoints import manifest
@@ -10,182 +14,226 @@ from onward.config.settings import Settings, read_settings
 from onward.config.tree import Section
 from onward.errors import ConfigError, OnwardError
 from onward.rundir import choose, lock, remote
+from onward.rundir import metadata as run_metadata
 from onward.rundir.identity import Identity
-from onward.rundir.metadata import Journal
+from onward.rundir.metadata import RunMetadata
 from onward.rundir.remote import RemoteRun
 from onward.rundir.sources import weights_at
 from onward.storage import Location
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
+class Ownership:
+    """What a launch has when it may write to the run. Evaluating a stored run needs none of it."""
+
+    lock: lock.Lock
+    metadata: RunMetadata
+    remote: RemoteRun | None
+    mirrored: RunMetadata | None  # As the mirror had it at the start.
+
+
+@dataclasses.dataclass(frozen=True)
 class Claim:
     folder: Path
     identity: Identity
-    weights: Path | str | None  # Where the weights come from, if there is no checkpoint.
-    journal: Journal | None = None  # None when a stored run is only evaluated.
-    lock: "lock.Lock | None" = None
-    remote: RemoteRun | None = None
-    mirrored: Journal | None = None  # As the mirror had it at the start.
-    changes: list[str] = dataclasses.field(default_factory=list)
-    notes: list[str] = dataclasses.field(default_factory=list)
+    weights: Path | str | None  # Where the weights come from if there is no checkpoint.
+    changes: list[str]  # What differs from the last attempt.
+    notes: list[str]  # For the log, which is not open yet.
+    ownership: Ownership | None
 
 
-def claim(settings: Settings, name: str, tree: Section, flat: dict[str, str]) -> Claim:
-    """Nothing of an existing run is changed by a launch that is refused."""
-    script = user_code.script()
-    named = settings.dir is not None and settings.resume and _has_checkpoint(settings.dir)
-    identity = Identity(
-        script=script.name if script else "",
-        config=flat,
-        seed=_seed_of(tree) if settings.seed is None else settings.seed,
-        exact=bool(settings.exact),
-        weights=weights_at(settings.weights).checksum if settings.weights and not named else None,
-    )
+def claim(settings: Settings, name: str, config: Section, flat_config: dict[str, str]) -> Claim:
+    """Find and lock the run's folder. A launch that is refused changes nothing in a run."""
+    identity = _identity(settings, config, flat_config)
     folder = settings.dir or choose.default_folder(name, identity, settings)
-    found = Claim(folder, identity, settings.weights)
-    if settings.mirror is not None:
-        found.remote = RemoteRun(Location(settings.mirror) / folder.absolute().name)
-        if (
-            Path(str(settings.mirror), folder.absolute().name)
-            .resolve()
-            .is_relative_to(folder.resolve())
-        ):
-            raise OnwardError(f"The mirror of {folder} would lie in that folder. Choose another.")
-    stored = found.mirrored = _mirrored_journal(found)
-    if not (folder / "run.json").exists():
-        if not (stored and (folder / lock.KERNEL_LOCK).exists()):  # Else a fetch was cut short.
-            choose.check_dir_is_free(folder)
-        if not stored and (settings.resume or (settings.eval_only and not settings.weights)):
-            raise choose.nothing_there(folder, name, identity, settings)
-    if settings.eval_only and _has_checkpoint(folder):
-        return _to_evaluate(found, settings)
-    found.lock = lock.Lock(folder)
-    try:
-        _take_over(found, settings, name)
-        if settings.eval_only and (_has_checkpoint(folder) or not settings.weights):
-            found.lock.release()
-            return _to_evaluate(Claim(folder, identity, settings.weights), settings)
-    except BaseException:
-        found.lock.release()
-        raise
-    return found
+    return _Claimant(settings, name, identity, folder).claim()
 
 
-def _seed_of(tree: Section) -> int:
+def _identity(settings: Settings, config: Section, flat_config: dict[str, str]) -> Identity:
+    script = user_code.script()
+    # A run that is resumed by name has its weights, and the file that they came from may be gone.
+    is_named = settings.dir is not None and settings.resume and _has_checkpoint(settings.dir)
+    weights = weights_at(settings.weights).checksum if settings.weights and not is_named else None
+    return Identity(
+        script=script.name if script else "",
+        config=flat_config,
+        seed=_seed_of(config) if settings.seed is None else settings.seed,
+        exact=bool(settings.exact),
+        weights=weights,
+    )
+
+
+def _seed_of(config: Section) -> int:
     try:
-        return int(read_settings({"seed": tree.get("seed")}, "the config").get("seed", 0))
+        return int(read_settings({"seed": config.get("seed")}, "the config").get("seed", 0))
     except ConfigError as error:
-        raise ConfigError(f"{tree.origins['seed']}: {error} Or pass `seed=` to `start`.") from None
+        origin = config.origins["seed"]
+        raise ConfigError(f"{origin}: {error} Or pass `seed=` to `start`.") from None
 
 
 def _has_checkpoint(folder: Path) -> bool:
     return bool(manifest.steps_in(folder / "checkpoints"))
 
 
-def _mirrored_journal(found: Claim) -> Journal | None:
+@contextlib.contextmanager
+def _reaching_mirror() -> Iterator[None]:
     try:
-        entries = found.remote and found.remote.journal()
-    except OnwardError:
-        raise
-    except Exception as error:  # Each store has errors of its own.
-        if not (found.folder / "run.json").exists():
-            raise remote.unreachable(error) from error
-        return None
-    return Journal(found.folder, entries) if entries else None
-
-
-def _to_evaluate(found: Claim, settings: Settings) -> Claim:
-    journal = Journal.read(found.folder)
-    if journal is None or not _has_checkpoint(found.folder):
-        raise OnwardError(
-            f"{found.folder} has no checkpoint to evaluate. Train first, or give --weights."
-        )
-    if settings.weights and not settings.resume:
-        raise OnwardError(
-            f"There are two objects to evaluate: {settings.weights}, and {found.folder}, which was "
-            "trained from it. Add --resume for the run, or choose another --dir for the weights."
-        )
-    _judge(found, journal, settings, restart=False)
-    found.remote = None
-    return found
-
-
-def _take_over(found: Claim, settings: Settings, name: str) -> None:
-    folder, mirrored = found.folder, found.mirrored
-    submission, restarted = launcher.submission()
-    try:
-        journal = Journal.read(folder)
-    except OnwardError:
-        if not settings.fresh:
-            raise
-        journal = None
-    latest = journal or mirrored
-    same_job = bool(latest and latest.attempts and latest.attempts[-1]["submission"] == submission)
-    restart = restarted and same_job
-    if settings.fresh and not restart:
-        _move_aside(found)
-        journal = None
-    elif found.remote is not None and mirrored is not None:
-        journal = _newer_of(found, found.remote, journal, mirrored)
-    CheckpointFolder(folder / "checkpoints").tidy()
-    if journal is None:
-        found.journal = Journal.new(folder, found.identity)
-        if settings.dir is None:
-            found.notes += choose.unfinished_siblings(name, found.identity, settings, folder)
-    else:
-        _judge(found, journal, settings, restart)
-        found.journal = journal
-
-
-def _move_aside(found: Claim) -> None:
-    assert found.lock is not None
-    try:
-        if found.remote is not None:
-            found.remote.set_aside()
-    except Exception as error:
+        yield
+    except Exception as error:  # Each file system has errors of its own.
         raise remote.unreachable(error) from error
-    if (found.folder / "run.json").exists():
-        moved = choose.move_aside(found.folder)
-        (moved / lock.HOLDER).unlink(missing_ok=True)
-        found.lock.release()
-        found.lock = lock.Lock(found.folder)
-        found.notes.append(f"The old run is now {moved}.")
 
 
-def _newer_of(
-    found: Claim, there: RemoteRun, local: Journal | None, mirrored: Journal
-) -> Journal | None:
-    if local is not None and local.entries["id"] != mirrored.entries["id"]:
-        raise OnwardError(
-            f"The mirror holds another run under the name {found.folder.name}. Move {found.folder} "
-            "away to continue the mirror's run, or choose another mirror."
-        )
-    if (
-        local is None
-        or len(mirrored.attempts) > len(local.attempts)
-        or not _has_checkpoint(found.folder)
-    ):
+class _Claimant:
+    """Carries one launch through the steps of `claim`."""
+
+    def __init__(self, settings: Settings, name: str, identity: Identity, folder: Path) -> None:
+        self._settings, self._name, self._folder = settings, name, folder
+        self._identity, self._weights = identity, settings.weights
+        self._changes: list[str] = []
+        self._notes: list[str] = []
+        self._remote = self._find_mirror()
+        self._mirrored = self._read_mirror()
+
+    def claim(self) -> Claim:
+        settings, folder = self._settings, self._folder
+        if not self._has_run():
+            self._check_new_folder()
+        if settings.eval_only and _has_checkpoint(folder):
+            return self._for_evaluation()
+        self._lock = lock.Lock(folder)
         try:
-            if local is None or there.steps():
-                there.fetch(found.folder)
-                found.notes.append("The run was fetched from its mirror.")
-        except Exception as error:
-            raise remote.unreachable(error) from error
-    return Journal.read(found.folder)
+            metadata = self._take_over()
+            # The checkpoint to evaluate may have just come from the mirror.
+            if settings.eval_only and (_has_checkpoint(folder) or not settings.weights):
+                self._lock.release()
+                return self._for_evaluation()
+        except BaseException:
+            self._lock.release()
+            raise
+        return self._result(Ownership(self._lock, metadata, self._remote, self._mirrored))
 
+    def _result(self, ownership: Ownership | None) -> Claim:
+        notes = self._notes if ownership else []
+        return Claim(self._folder, self._identity, self._weights, self._changes, notes, ownership)
 
-def _judge(found: Claim, journal: Journal, settings: Settings, restart: bool) -> None:
-    before, now = journal.identity, found.identity
-    if settings.resume:  # What the run was started with holds, unless it is given again.
-        same_seed = settings.seed is None and before.config.get("seed") == now.config.get("seed")
-        found.identity = dataclasses.replace(
-            now,
-            seed=before.seed if same_seed else now.seed,
-            exact=before.exact if settings.exact is None else now.exact,
-            weights=now.weights or before.weights,
+    def _has_run(self) -> bool:
+        return (self._folder / run_metadata.NAME).exists()
+
+    def _find_mirror(self) -> RemoteRun | None:
+        mirror, folder = self._settings.mirror, self._folder
+        if mirror is None:
+            return None
+        if Path(str(mirror), folder.absolute().name).resolve().is_relative_to(folder.resolve()):
+            raise OnwardError(f"The mirror of {folder} would lie in that folder. Choose another.")
+        return RemoteRun(Location(mirror) / folder.absolute().name)
+
+    def _read_mirror(self) -> RunMetadata | None:
+        """A mirror that cannot be reached stops the launch only if the run is not here either."""
+        try:
+            return self._remote.metadata() if self._remote else None
+        except OnwardError:
+            raise
+        except Exception as error:  # Each file system has errors of its own.
+            if not self._has_run():
+                raise remote.unreachable(error) from error
+            return None
+
+    def _check_new_folder(self) -> None:
+        settings, folder = self._settings, self._folder
+        fetch_was_cut_short = self._mirrored and (folder / lock.KERNEL_LOCK).exists()
+        if not fetch_was_cut_short:
+            choose.check_dir_is_free(folder)
+        needs_run = settings.resume or (settings.eval_only and not settings.weights)
+        if needs_run and not self._mirrored:
+            raise choose.no_run_error(folder, self._name, self._identity, settings)
+
+    def _for_evaluation(self) -> Claim:
+        settings, folder = self._settings, self._folder
+        metadata = run_metadata.read(folder)
+        if metadata is None or not _has_checkpoint(folder):
+            raise OnwardError(
+                f"{folder} has no checkpoint to evaluate. Train first, or give --weights."
+            )
+        if settings.weights and not settings.resume:
+            raise OnwardError(
+                f"There are two things to evaluate: {settings.weights}, and {folder}, which was "
+                "trained from it. Add --resume for the run, or choose another --dir for the weights."
+            )
+        self._compare_with(metadata, restart=False)
+        return self._result(None)
+
+    def _take_over(self) -> RunMetadata:
+        settings, folder = self._settings, self._folder
+        try:
+            metadata = run_metadata.read(folder)
+        except OnwardError:
+            if not settings.fresh:
+                raise
+            metadata = None
+        restart = _is_restart_of(metadata or self._mirrored)
+        if settings.fresh and not restart:
+            self._move_aside()
+            metadata = None
+        elif self._remote is not None and self._mirrored is not None:
+            metadata = self._newer_of(metadata, self._mirrored, self._remote)
+        CheckpointFolder(folder / "checkpoints").tidy()
+        if metadata is not None:
+            self._compare_with(metadata, restart=restart)
+            return metadata
+        if settings.dir is None:
+            self._notes += choose.unfinished_siblings(self._name, self._identity, settings, folder)
+        return RunMetadata.new(self._identity)
+
+    def _move_aside(self) -> None:
+        if self._remote is not None:
+            with _reaching_mirror():
+                self._remote.set_aside()
+        if self._has_run():
+            moved = choose.move_aside(self._folder)
+            (moved / lock.HOLDER).unlink(missing_ok=True)
+            self._lock.release()
+            self._lock = lock.Lock(self._folder)
+            self._notes.append(f"The old run is now {moved}.")
+
+    def _newer_of(
+        self, local: RunMetadata | None, mirrored: RunMetadata, mirror: RemoteRun
+    ) -> RunMetadata | None:
+        """Fetch the run from the mirror if the mirror is ahead, and return its metadata."""
+        folder = self._folder
+        if local is not None and local.id != mirrored.id:
+            raise OnwardError(
+                f"The mirror holds another run under the name {folder.name}. Move {folder} "
+                "away to continue the mirror's run, or choose another mirror."
+            )
+        is_behind = local is None or len(mirrored.attempts) > len(local.attempts)
+        if is_behind or not _has_checkpoint(folder):
+            with _reaching_mirror():
+                if local is None or mirror.steps():
+                    mirror.fetch(folder)
+                    self._notes.append("The run was fetched from its mirror.")
+        return run_metadata.read(folder)
+
+    def _compare_with(self, metadata: RunMetadata, *, restart: bool) -> None:
+        settings, before, now = self._settings, metadata.identity, self._identity
+        if settings.resume:  # The seed, `exact` and the weights stay unless they are given again.
+            keeps_seed = settings.seed is None and before.config.get("seed") == now.config.get(
+                "seed"
+            )
+            self._identity = msgspec.structs.replace(
+                now,
+                seed=before.seed if keeps_seed else now.seed,
+                exact=before.exact if settings.exact is None else now.exact,
+                weights=now.weights or before.weights,
+            )
+            self._weights = settings.weights or metadata.weights
+        self._changes = choose.changes_since(
+            self._folder, metadata, self._identity, settings, restart=restart
         )
-        found.weights = settings.weights or journal.entries["weights"]
-    has_results = _has_checkpoint(found.folder) or journal.entries["status"] == "finished"
-    found.changes = choose.changes_since(
-        journal, found.identity, settings, restart=restart, has_results=has_results
-    )
+
+
+def _is_restart_of(metadata: RunMetadata | None) -> bool:
+    """Whether a launcher or a scheduler has restarted the job that made the last attempt."""
+    submission, is_restart = launcher.submission()
+    if metadata is None or not metadata.attempts:
+        return False
+    return is_restart and metadata.attempts[-1].submission == submission

@@ -1,24 +1,30 @@
 """What makes two launches the same run."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
 import xxhash
 
 ALWAYS_IGNORED = ("num_workers", "workers")
 
+# These keys are hashed into the names of run folders, so they must never change.
+_SCRIPT, _SEED = "the run's script", "the run's seed"
+_EXACT, _WEIGHTS = "the run's exact", "the run's weights"
+# Stored runs have lines with this between the old and the new value, and are recognised by it.
+_ARROW = " -> "
 
-@dataclasses.dataclass(frozen=True)
-class Identity:
+
+class Identity(msgspec.Struct, frozen=True):
     script: str
-    config: dict[str, str]  # Flat, and with no secrets.
+    config: dict[str, str]  # Each dotted key and its value as JSON, without secrets.
     seed: int
     exact: bool
-    weights: str | None  # The checksum of their content.
+    weights: str | None  # The checksum of the weights that the run started from.
 
-    def _facts(self, ignore: Iterable[str]) -> dict[str, Any]:
+    def facts(self, ignore: Iterable[str]) -> dict[str, Any]:
+        """Everything that counts, as one flat mapping."""
         names = [*ALWAYS_IGNORED, *ignore]
 
         def is_ignored(key: str) -> bool:
@@ -28,27 +34,35 @@ class Identity:
                 for name in names
             )
 
-        own = {
-            f"the run's {name}": getattr(self, name)
-            for name in ("script", "seed", "exact", "weights")
+        config = {key: text for key, text in self.config.items() if not is_ignored(key)}
+        others = {
+            _SCRIPT: self.script,
+            _SEED: self.seed,
+            _EXACT: self.exact,
+            _WEIGHTS: self.weights,
         }
-        return {key: text for key, text in self.config.items() if not is_ignored(key)} | own
+        return config | others
 
     def digest(self, ignore: Iterable[str]) -> str:
-        """Stored runs rely on this, as it names their folders."""
-        return xxhash.xxh3_64_hexdigest(json.dumps(self._facts(ignore), sort_keys=True).encode())
+        """The hash in the name of the run's folder."""
+        return xxhash.xxh3_64_hexdigest(json.dumps(self.facts(ignore), sort_keys=True).encode())
 
     def differences(self, now: "Identity", ignore: Iterable[str]) -> list[str]:
-        old, new = self._facts(ignore), now._facts(ignore)
-        if old.get("seed") != new.get("seed"):  # The config's line says it already.
-            del old["the run's seed"], new["the run's seed"]
-        return changes(old, new)
+        old, new = self.facts(ignore), now.facts(ignore)
+        if old.get("seed") != new.get("seed"):  # The config's own `seed` already gets a line.
+            del old[_SEED], new[_SEED]
+        return differences(old, new)
 
 
-def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """A line for each key whose value differs."""
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """A line such as `lr: 0.1 -> 0.2` for each key whose value differs."""
     return [
-        f"{key}: {old.get(key, '(not set)')} -> {new.get(key, '(not set)')}"
+        f"{key}: {old.get(key, '(not set)')}{_ARROW}{new.get(key, '(not set)')}"
         for key in {**old, **new}
         if old.get(key) != new.get(key)
     ]
+
+
+def is_difference(change: str) -> bool:
+    """Whether one of an attempt's recorded changes came from `differences`."""
+    return _ARROW in change

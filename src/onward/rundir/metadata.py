@@ -1,104 +1,139 @@
-"""`run.json`: what a run is, how it stands, and each attempt at it."""
+"""`run.json`: what a run is, how it stands, and each attempt at it.
 
-import dataclasses
-import datetime
+The structs here are the stored format. A field that has a default is written only once it is set.
+"""
+
 import json
-import threading
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from onward import files
+from onward.checkpoints.manifest import BestScore
 from onward.errors import OnwardError
-from onward.rundir.identity import Identity
+from onward.rundir.identity import Identity, is_difference
+from onward.version import FORMAT
 
-FORMAT = 1
 NAME = "run.json"
-STOP_FILE = "stop"  # `onward stop` makes it.
+STOP_FILE = "stop"  # `onward stop` makes this file in the run's folder.
+
+Status = Literal["running", "paused", "crashed", "finished", "evaluated"]
 
 
-def now() -> str:
-    return datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+class AttemptRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One launch of the script on a run."""
+
+    started: str
+    status: Status
+    reason: str | None
+    command: list[str]
+    cwd: str
+    host: str
+    ranks: int
+    environment: dict[str, Any]  # The versions, hardware and thread count that the bits depend on.
+    from_step: int
+    seed: int
+    changes: list[str]  # What differed from the attempt before, and was accepted.
+    submission: str | None  # The scheduler's or launcher's name for the job.
+    git_commit: str | None
+    parsed: str | bool | None = None  # As in `RunMetadata`, at the time of this attempt.
+    ended: str | None = None
+    to_step: int | None = None
+
+    def as_killed(self) -> "AttemptRecord":
+        """A job that was killed could not record its own end."""
+        if self.status != "running":
+            return self
+        return msgspec.structs.replace(self, status="crashed", reason="killed")
 
 
-def decode(content: bytes, source: object) -> dict[str, Any]:
-    try:
-        entries: dict[str, Any] = json.loads(content)
-        if entries["format"] > FORMAT:
-            raise OnwardError(
-                f"{source} has format {entries['format']}. Upgrade onward to read it."
-            )
-        Identity(**entries["identity"])
-        for name in ("id", "status", "code", "attempts"):
-            entries[name]
-    except (ValueError, KeyError, TypeError):
-        raise OnwardError(
-            f"{source} is damaged. Put back a copy, or start again with --fresh."
-        ) from None
-    return entries
-
-
-class Journal:
-    def __init__(self, folder: Path, entries: dict[str, Any]) -> None:
-        self.folder, self.entries = folder, entries
-        self._lock = threading.RLock()
+class RunMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
+    format: int
+    id: str
+    status: Status
+    reason: str | None
+    step: int  # Of the latest checkpoint.
+    steps: int | None  # The planned total, as of the latest loop.
+    identity: Identity
+    weights: str | None  # Where the run's first weights came from.
+    best: BestScore | None
+    latest: dict[str, Any]  # The latest value of each metric.
+    references: list[Any]  # The path and the text of each `${...}` in the config.
+    code: dict[str, str]  # The checksum of each of the user's modules.
+    attempts: list[AttemptRecord]
+    removals: list[str] | None = None  # The `~key` overrides that the config has had.
+    # If the script changed the config after `parse_args`, the checksum of the changed config.
+    parsed: str | bool | None = None
 
     @classmethod
-    def read(cls, folder: Path) -> "Journal | None":
-        try:
-            return cls(folder, decode((folder / NAME).read_bytes(), folder / NAME))
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-
-    @classmethod
-    def new(cls, folder: Path, identity: Identity) -> "Journal":
-        entries = {"format": FORMAT, "id": uuid.uuid4().hex, "status": "running", "reason": None}
-        more = {"step": 0, "steps": None, "identity": dataclasses.asdict(identity), "weights": None}
+    def new(cls, identity: Identity) -> "RunMetadata":
         return cls(
-            folder,
-            {
-                **entries,
-                **more,
-                "best": None,
-                "latest": {},
-                "references": [],
-                "code": {},
-                "attempts": [],
-            },
+            format=FORMAT,
+            id=uuid.uuid4().hex,
+            status="running",
+            reason=None,
+            step=0,
+            steps=None,
+            identity=identity,
+            weights=None,
+            best=None,
+            latest={},
+            references=[],
+            code={},
+            attempts=[],
         )
 
     @property
-    def identity(self) -> Identity:
-        return Identity(**self.entries["identity"])
+    def identity_has_changed(self) -> bool:
+        """Whether the run was ever resumed with another config, seed or weights."""
+        return any(is_difference(line) for attempt in self.attempts for line in attempt.changes)
 
-    @property
-    def attempts(self) -> list[dict[str, Any]]:
-        attempts: list[dict[str, Any]] = self.entries["attempts"]
-        return attempts
+    def replace(self, **fields: Any) -> "RunMetadata":
+        return msgspec.structs.replace(self, **fields)
 
-    def update(self, **entries: Any) -> None:
-        with self._lock:
-            self.entries.update(entries)
-            files.write_text(self.folder / NAME, json.dumps(self.entries, indent=1) + "\n")
+    def with_attempt(self, attempt: AttemptRecord) -> "RunMetadata":
+        attempts = [*(earlier.as_killed() for earlier in self.attempts), attempt]
+        return self.replace(attempts=attempts, status="running", reason=None)
 
-    def begin(self, attempt: dict[str, Any]) -> None:
-        if self.attempts and self.attempts[-1]["status"] == "running":
-            self.attempts[-1].update(status="crashed", reason="killed")
-        self.attempts.append({"started": now(), "status": "running", "reason": None, **attempt})
-        self.update(status="running", reason=None)
+    def replace_in_attempt(self, **fields: Any) -> "RunMetadata":
+        """A copy in which fields of the latest attempt are changed."""
+        *earlier, latest = self.attempts
+        return self.replace(attempts=[*earlier, msgspec.structs.replace(latest, **fields)])
 
-    def end(self, status: str, reason: str | None, step: int) -> None:
-        with self._lock:
-            self.attempts[-1].update(ended=now(), status=status, reason=reason, to_step=step)
-            self.update(status=status, reason=reason, step=step)
+
+def decode(content: bytes, source: object) -> RunMetadata:
+    """Check and read the file's content. `source` names the file in errors."""
+    try:
+        fields = json.loads(content)
+        if fields["format"] > FORMAT:
+            raise OnwardError(f"{source} has format {fields['format']}. Upgrade onward to read it.")
+        return msgspec.convert(fields, RunMetadata)
+    except (ValueError, KeyError, TypeError, msgspec.ValidationError):
+        raise OnwardError(
+            f"{source} is damaged. Put back a copy, or start again with --fresh."
+        ) from None
+
+
+def read(folder: Path) -> RunMetadata | None:
+    """The metadata of the run in `folder`, or None if there is no run."""
+    try:
+        return decode((folder / NAME).read_bytes(), folder / NAME)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write(folder: Path, metadata: RunMetadata) -> None:
+    files.write_text(folder / NAME, json.dumps(msgspec.to_builtins(metadata), indent=1) + "\n")
 
 
 def continuation(command: list[str]) -> list[str]:
-    """A command without the flags that would keep it from going on."""
-    pairs = zip(["", *command], command, strict=False)
-    one_off = ("--fresh", "--stop-at", "--stop_at", "onward.fresh", "onward.stop_at")
+    """The command without `--fresh` and `--stop-at`, which would keep it from continuing a run."""
+    with_value = ("--stop-at", "--stop_at")
+    one_off = ("--fresh", *with_value, "onward.fresh", "onward.stop_at")
     return [
-        w
-        for before, w in pairs
-        if w.partition("=")[0] not in one_off and before not in one_off[1:3]
+        word
+        for before, word in zip(["", *command], command, strict=False)
+        if word.partition("=")[0] not in one_off and before not in with_value
     ]

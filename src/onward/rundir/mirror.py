@@ -6,15 +6,15 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from onward.checkpoints import manifest as manifests
+from onward.checkpoints import retention
 from onward.checkpoints.manifest import Manifest
 from onward.errors import DamageError, OnwardError
-from onward.rundir import metadata as journals
-from onward.rundir.metadata import Journal
+from onward.rundir import metadata as run_metadata
+from onward.rundir.metadata import RunMetadata
 from onward.rundir.remote import METRICS, RemoteRun, grows
 from onward.storage import GrowingFile
 
@@ -27,22 +27,26 @@ _BLOCK = 32 << 20
 
 
 class _TakenOverError(OnwardError):
-    """Unlike an outage, this does not pass."""
+    """Another job has the run now. Unlike after an outage, there is no point in trying again."""
 
 
-def _attempts(entries: dict[str, Any]) -> list[tuple[Any, ...]]:
-    numbered = enumerate(entries["attempts"])
-    return [(entries["id"], number, each["started"], each["host"]) for number, each in numbered]
+def _attempts(metadata: RunMetadata) -> list[tuple[str, int, str, str]]:
+    numbered = enumerate(metadata.attempts)
+    return [(metadata.id, number, each.started, each.host) for number, each in numbered]
 
 
 class Mirror:
     def __init__(
-        self, journal: Journal, remote: RemoteRun, found: Journal | None, check: Callable[[], None]
+        self,
+        folder: Path,
+        remote: RemoteRun,
+        known: Iterable[RunMetadata],
+        check_lock: Callable[[], None],
     ) -> None:
-        """`found` is the mirror's journal at the start. `check` is the folder's lock's."""
-        self.metrics_rewound = False  # Until then the local file holds rows that will be cut.
-        self._folder, self._remote, self._check_lock = journal.folder, remote, check
-        self._known = {*_attempts(journal.entries), *(_attempts(found.entries) if found else ())}
+        """An attempt in the mirror that is in none of the `known` metadata is another job's."""
+        self._metrics_are_rewound = False
+        self._folder, self._remote, self._check_lock = folder, remote, check_lock
+        self._known = {attempt for metadata in known for attempt in _attempts(metadata)}
         self._growing: dict[str, GrowingFile] = {}
         self._sent: dict[str, tuple[int, int]] = {}  # Each whole file's size and time when sent.
         self._stored: dict[int, Manifest | None] | None = None
@@ -54,8 +58,12 @@ class Mirror:
         threading.Thread(target=self._loop, name="onward-mirror", daemon=True).start()
 
     def soon(self) -> None:
-        """There is something new that should not wait for the timer."""
+        """Copy now, instead of waiting for the timer."""
         self._wake.set()
+
+    def allow_metrics(self) -> None:
+        """`metrics.jsonl` is cut back to the checkpoint, so it and checkpoints can be copied."""
+        self._metrics_are_rewound = True
 
     def _loop(self) -> None:
         while not self._closed:
@@ -64,7 +72,7 @@ class Mirror:
             try:
                 self._copy()
                 self._error, self._failures = None, 0
-            except Exception as error:  # Each store has errors of its own, and none may end a run.
+            except Exception as error:  # Each file system has its own errors. None may end a run.
                 self._error, self._failures = error, self._failures + 1
                 self._growing, self._stored = {}, None
             if isinstance(self._error, _TakenOverError):
@@ -83,7 +91,7 @@ class Mirror:
                 self._wake.wait(retry if self._error else PERIOD_SECONDS)
 
     def finish(self, is_urgent: Callable[[], bool]) -> str | None:
-        """Wait for a last copy, and give the reason if there is none. It tries a few times."""
+        """Wait for a last copy, which is tried four times. If it fails, return the reason."""
         until, failures = math.inf, self._failures
         with self._rounds:
             self._asked += 1
@@ -107,23 +115,23 @@ class Mirror:
         self._wake.set()
 
     def _check_is_ours(self) -> None:
-        """A store has no locks, so the job that started last has the mirror, and others yield."""
+        """Object storage has no locks, so of two jobs the one that started last gets the mirror."""
         try:
             self._check_lock()
         except OnwardError:
             raise _TakenOverError("another job has taken the run's folder") from None
-        entries = self._remote.journal()
-        if entries is None and journals.NAME not in self._sent:
-            self._send_whole(journals.NAME)
-        elif entries and (others := [a for a in _attempts(entries) if a not in self._known]):
+        mirrored = self._remote.metadata()
+        if mirrored is None and run_metadata.NAME not in self._sent:
+            self._send_whole(run_metadata.NAME)
+        elif mirrored and (others := [a for a in _attempts(mirrored) if a not in self._known]):
             *_, started, host = others[-1]
             raise _TakenOverError(f"a job that started on {host} at {started} writes there now")
 
     def _copy(self) -> None:
         self._check_is_ours()
         # Listed before the metrics are sent, so that no manifest is ahead of them.
-        local = self._local_checkpoints() if self.metrics_rewound else {}
-        if self._stored is None and self.metrics_rewound:
+        local = self._local_checkpoints() if self._metrics_are_rewound else {}
+        if self._stored is None and self._metrics_are_rewound:
             self._stored = {step: self._remote.manifest(step) for step in self._remote.steps()}
             self._rewind(local)
         for name in self._names():
@@ -134,7 +142,7 @@ class Mirror:
         if self._stored is not None:
             self._send_checkpoints(local, self._stored)
         self._check_is_ours()
-        self._send_whole(journals.NAME)  # Last, so that it never says more than is there.
+        self._send_whole(run_metadata.NAME)  # Last, so it never claims more than was sent.
 
     def _local_checkpoints(self) -> dict[int, Manifest]:
         found = {}
@@ -149,13 +157,11 @@ class Mirror:
         return self._folder / "checkpoints" / manifests.folder_name(step)
 
     def _rewind(self, local: dict[int, Manifest]) -> None:
-        """Once: drop the mirror's metrics beyond the last checkpoint that both sides have."""
+        """At the first copy, drop the mirror's metrics beyond the last checkpoint that both sides have."""
         if METRICS in self._sent:
             return
         shared = [m for step, m in local.items() if (self._stored or {}).get(step) is not None]
-        GrowingFile(self._remote.place / METRICS).cut(
-            shared[-1]["metrics"]["bytes"] if shared else 0
-        )
+        GrowingFile(self._remote.location / METRICS).cut(shared[-1].metrics.size if shared else 0)
         self._sent[METRICS] = 0, 0
 
     def _names(self) -> list[str]:
@@ -164,7 +170,7 @@ class Mirror:
             inside = Path(folder).relative_to(self._folder)
             folders[:] = [f for f in folders if f[0] != "." and (inside / f) != Path("checkpoints")]
             names += [(inside / name).as_posix() for name in found if name[0] != "."]
-        return [name for name in names if name not in (journals.NAME, journals.STOP_FILE)]
+        return [name for name in names if name not in (run_metadata.NAME, run_metadata.STOP_FILE)]
 
     def _send_whole(self, name: str) -> None:
         try:
@@ -173,21 +179,21 @@ class Mirror:
             return
         if self._sent.get(name) == (stamp := (status.st_size, status.st_mtime_ns)):
             return
-        there = self._remote.place / name
+        target = self._remote.location / name
         # Pictures from earlier attempts do not change, and are not sent again.
-        if name in self._sent or not name.startswith("media/") or there.size() != status.st_size:
-            there.upload(self._folder / name)
+        if name in self._sent or not name.startswith("media/") or target.size() != status.st_size:
+            target.upload(self._folder / name)
         self._sent[name] = stamp
 
     def _send_growth(self, name: str) -> None:
-        there = self._growing.setdefault(name, GrowingFile(self._remote.place / name))
+        target = self._growing.setdefault(name, GrowingFile(self._remote.location / name))
         with (self._folder / name).open("rb") as file:
             end = os.fstat(file.fileno()).st_size
-            while (start := there.size()) < end:
+            while (start := target.size()) < end:
                 file.seek(start)
                 if not (content := file.read(min(_BLOCK, end - start))):
                     break
-                there.append(content)
+                target.append(content)
 
     def _send_checkpoints(
         self, local: dict[int, Manifest], stored: dict[int, Manifest | None]
@@ -196,16 +202,16 @@ class Mirror:
             if stored.get(step) != local[step]:
                 self._send_checkpoint(step, stored)
         whole = [manifest for _, manifest in sorted(stored.items()) if manifest]
-        kept = {*local, *(manifests.needed_by(whole[-1]) if whole else ())}
-        for step in [s for s in stored if whole and s < whole[-1]["step"] and s not in kept]:
-            there = self._remote.checkpoint(step)
-            for name in sorted(there.files(), key=lambda name: name != manifests.NAME):
-                (there / name).remove()
+        kept = {*local, *(retention.needed_by(whole[-1]) if whole else ())}
+        for step in [s for s in stored if whole and s < whole[-1].step and s not in kept]:
+            target = self._remote.checkpoint(step)
+            for name in sorted(target.files(), key=lambda name: name != manifests.NAME):
+                (target / name).remove()
             del stored[step]
 
     def _send_checkpoint(self, step: int, stored: dict[int, Manifest | None]) -> None:
-        """From hard links, or a slow store would never get one whole before it is rotated away."""
-        held, there = (
+        """Upload from hard links, so that rotation cannot delete the files during a slow upload."""
+        held, target = (
             self._path(step).with_name(f".{manifests.folder_name(step)}.sending"),
             self._remote.checkpoint(step),
         )
@@ -219,11 +225,11 @@ class Mirror:
             raise
         try:
             old, stored[step] = stored.get(step), None
-            if old is None or old["files"] != manifest["files"]:
-                (there / manifests.NAME).remove()
-                for name in manifest["files"]:
-                    (there / name).upload(held / name)
-            (there / manifests.NAME).upload(held / manifests.NAME)
+            if old is None or old.files != manifest.files:
+                (target / manifests.NAME).remove()
+                for name in manifest.files:
+                    (target / name).upload(held / name)
+            (target / manifests.NAME).upload(held / manifests.NAME)
             stored[step] = manifest
         finally:
             shutil.rmtree(held, ignore_errors=True)

@@ -1,105 +1,87 @@
-"""Checkpoints and weights by path or by URL."""
+"""Finding a checkpoint, or model weights, from a path or a URL that the user gave."""
 
 import contextlib
-import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from onward import active_run
 from onward.checkpoints import manifest as manifests
-from onward.checkpoints.folder import Checkpoint
+from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.manifest import Manifest
 from onward.checkpoints.weights import Weights
 from onward.errors import CheckpointError, DamageError, listed
 from onward.rundir.remote import RemoteRun
 from onward.storage import Location, is_url
 
+# A step, "best", "last", or None for the best if there is one and otherwise the last.
 Which = int | str | None
 
-# While this process replays a run, by its `checkpoints` folder: the step that the replay is at. The
-# script must find the same "best" and "last" as it did then.
-replayed_until: dict[Path, int] = {}
 
-
-def chosen_step(
-    where: object, steps: list[int], read: Callable[[int], Manifest], which: Which
+def _chosen_step(
+    run: object, steps: list[int], read: Callable[[int], Manifest], which: Which
 ) -> int:
-    """`which` is a step, "best", "last", or None for the best if there is one and else the last."""
     if not steps:
-        raise CheckpointError(f"{where} has no checkpoint.")
+        raise CheckpointError(f"{run} has no checkpoint.")
     if which in (None, "best"):
-        best = read(steps[-1])["best"]
+        best = read(steps[-1]).best
         if best is None and which == "best":
             raise CheckpointError(
-                f"{where} has no best checkpoint, since no value was logged for a rule such as "
+                f"{run} has no best checkpoint, since no value was logged for a rule such as "
                 'best="max test/accuracy". Ask for step="last".'
             )
-        which = best["step"] if best else "last"
+        which = best.step if best else "last"
     if which != "last" and which not in steps:
-        raise CheckpointError(
-            f"{where} has no checkpoint of step {which!r}. It has {listed(steps)}."
-        )
+        raise CheckpointError(f"{run} has no checkpoint of step {which!r}. It has {listed(steps)}.")
     return steps[-1] if which == "last" else int(which or 0)
 
 
 @contextlib.contextmanager
-def checkpoint_at(place: Path | str, which: Which = None) -> Iterator[Checkpoint]:
-    """`place` is a run or one of its checkpoints. One at a URL is downloaded for the block."""
-    if not is_url(place):
-        folder = Path(place)
-        if not (folder / manifests.NAME).exists():
-            steps = manifests.steps_in(parent := folder / "checkpoints")
-            for replayed, until in replayed_until.items():
-                steps = [n for n in steps if n <= until or parent.resolve() != replayed.resolve()]
-            step = chosen_step(
-                place, steps, lambda n: manifests.read(parent / manifests.folder_name(n)), which
-            )
-            folder = parent / manifests.folder_name(step)
-        yield Checkpoint.open(folder)
+def checkpoint_at(source: Path | str, which: Which = None) -> Iterator[Checkpoint]:
+    """Open a checkpoint of a run, or the checkpoint that `source` names.
+
+    A checkpoint at a URL is downloaded, and deleted when the block ends.
+    """
+    if not is_url(source):
+        yield _local_checkpoint(Path(source), which)
         return
-    run, _, name = str(place).rstrip("/").rpartition("/checkpoints/")
+    run_url, _, name = str(source).rstrip("/").rpartition("/checkpoints/")
     named = manifests.step_of(name)
-    there = RemoteRun(Location(place if named is None else run))
-    whole = {step: manifest for step in there.steps() if (manifest := there.manifest(step))}
-    step = chosen_step(
-        "The run at that URL", list(whole), whole.__getitem__, which if named is None else named
-    )
+    run = RemoteRun(Location(source if named is None else run_url))
+    whole = {step: manifest for step in run.steps() if (manifest := run.manifest(step))}
+    which = which if named is None else named
+    step = _chosen_step("The run at that URL", list(whole), whole.__getitem__, which)
     with tempfile.TemporaryDirectory(prefix="onward-", ignore_cleanup_errors=True) as scratch:
         try:
-            there.fetch_checkpoint(step, Path(scratch))
+            run.fetch_checkpoint(step, Path(scratch))
         except FileNotFoundError as error:
             raise DamageError(f"A file of step {step} is missing at that URL.") from error
         yield Checkpoint.open(Path(scratch, "checkpoints", manifests.folder_name(step)))
 
 
-def end_of_loop(latest: Checkpoint, step: int, accept_loss: bool) -> Checkpoint:
-    """The verified checkpoint with which an earlier loop of the `latest` one's run ended."""
-    if step == latest.step:
-        return latest
-    try:
-        checkpoint = Checkpoint.open(latest.path.with_name(manifests.folder_name(step)))
-        checkpoint.verify()
-    except DamageError as error:
-        problem = (
-            f"{error} It was the end of a loop. Without it, the code after that loop sees the "
-            f"state of step {latest.step}, also in any file that it saves."
-        )
-        if not accept_loss:
-            raise DamageError(f"{problem} Put it back, or accept that with --resume.") from None
-        logging.getLogger("onward").warning("%s", problem)
-        return latest
-    return checkpoint
+def _local_checkpoint(folder: Path, which: Which) -> Checkpoint:
+    if (folder / manifests.NAME).exists():
+        return Checkpoint.open(folder)
+
+    def path(step: int) -> Path:
+        return folder / "checkpoints" / manifests.folder_name(step)
+
+    limit = active_run.get().last_visible_step(folder)
+    steps = [n for n in manifests.steps_in(folder / "checkpoints") if limit is None or n <= limit]
+    return Checkpoint.open(
+        path(_chosen_step(folder, steps, lambda n: manifests.read(path(n)), which))
+    )
 
 
-def weights_at(place: Path | str) -> Weights:
-    """A run, a checkpoint or a file. What was read stays mapped, even if the file goes."""
-    if is_url(place) and not (there := Location(place)).files():
-        if there.size() is None:
+def weights_at(source: Path | str) -> Weights:
+    """The weights in a run, a checkpoint or a file. They stay mapped if the file is deleted."""
+    if is_url(source) and not (remote := Location(source)).files():
+        if remote.size() is None:
             raise CheckpointError("There are no weights at the URL given for `weights`.")
         with tempfile.TemporaryDirectory(prefix="onward-", ignore_cleanup_errors=True) as scratch:
-            there.download(file := Path(scratch, str(place).partition("?")[0].rpartition("/")[2]))
+            remote.download(file := Path(scratch, str(source).partition("?")[0].rpartition("/")[2]))
             return Weights.of_file(file)
-    if not is_url(place) and not Path(place).is_dir():
-        return Weights.of_file(Path(place))
-    with checkpoint_at(place) as checkpoint:
+    if not is_url(source) and not Path(source).is_dir():
+        return Weights.of_file(Path(source))
+    with checkpoint_at(source) as checkpoint:
         return Weights.of_checkpoint(checkpoint)

@@ -1,108 +1,100 @@
-"""`open_run`: reading a run, live or finished, here or in a mirror."""
+"""`open_run`: reading a run, live or finished, on a disk or in a mirror."""
 
 import functools
-import glob
+import json
 import os
-import posixpath
-from pathlib import Path
 from typing import Any
 
-from onward.checkpoints import manifest
+import msgspec
+
 from onward.config.frozen import Config
 from onward.config.references import resolve
 from onward.config.stored import stored_config
-from onward.errors import CheckpointError, DamageError, OnwardError, listed, nearest
-from onward.metrics.rows import Row, decode_rows
-from onward.rundir import lock, remote
-from onward.rundir.metadata import Journal
-from onward.storage import PARTS, GrowingFile, Location, is_url
+from onward.errors import CheckpointError, DamageError, listed
+from onward.metrics.rows import Row
+from onward.rundir.reader import RunReader
 
 
 class StoredRun:
-    """A run's folder, read-only. `metrics`, `status` and `checkpoints` are read anew each time."""
+    """A run's folder, read-only. `open_run` returns it.
 
-    def __init__(self, place: str | os.PathLike[str]) -> None:
-        self.dir: Path | str = str(place).rstrip("/") if is_url(place) else Path(place).expanduser()
-        self._remote = remote.RemoteRun(Location(self.dir)) if isinstance(self.dir, str) else None
-        self.name = posixpath.basename(os.path.abspath(self.dir))
-        self.opened_with = self.journal()
+    `metrics`, `status` and `checkpoints` are read again each time, so they follow a live run.
 
-    def journal(self) -> dict[str, Any]:
-        """The content of `run.json`."""
-        folder = Path(self.dir)
-        entries = (
-            self._remote.journal()
-            if self._remote
-            else getattr(Journal.read(folder), "entries", None)
-        )
-        if entries is None:
-            others = (
-                () if self._remote else (path.parent for path in folder.parent.glob("*/run.json"))
-            )
-            hint = nearest(folder, [*others, *Path("runs").glob(glob.escape(folder.name) or "-")])
-            raise OnwardError(f"There is no run in {self.dir}.{hint}")
-        return dict(entries)
+    Attributes:
+        dir: The run's folder as a path, or its URL as text.
+        name: The last part of `dir`.
+    """
+
+    def __init__(self, dir: str | os.PathLike[str]) -> None:
+        self._reader = RunReader(dir)
+        self.dir, self.name = self._reader.dir, self._reader.name
 
     @functools.cached_property
     def config(self) -> Config:
-        """As it ran. A secret is `???`, or its reference if that variable is not set here."""
+        """The config as it ran. A secret is `???`, or its reference if that variable is unset."""
         return Config(resolve(stored_config(self.dir), strict=False))
 
     @property
     def status(self) -> str:
-        """`running`, `paused`, `crashed`, `finished` or `evaluated`."""
-        return self.status_in(self.journal())
-
-    def status_in(self, journal: dict[str, Any]) -> str:
-        """A job that was killed could not write that down."""
-        dead = (
-            journal["status"] == "running" and not self._remote and not lock.is_held(Path(self.dir))
-        )
-        return "crashed" if dead else str(journal["status"])
+        """One of `running`, `paused`, `crashed`, `finished` and `evaluated`."""
+        return self._reader.status
 
     @property
     def metrics(self) -> list[Row]:
         """The rows of `metrics.jsonl`, such as `{"step": 120, "loss": 0.31}`."""
-        return decode_rows(self.read(remote.METRICS), f"{self.dir}/{remote.METRICS}")
-
-    def read(self, name: str, start: int = 0) -> bytes:
-        """A file of the run from byte `start`, from the end if negative. Empty if absent."""
-        if self._remote is not None:
-            return GrowingFile(self._remote.place / name).read()[start:]
-        try:
-            with open(os.path.join(self.dir, name), "rb") as file:
-                file.seek(start if start >= 0 else max(0, os.fstat(file.fileno()).st_size + start))
-                return file.read()
-        except FileNotFoundError:
-            return b""
-
-    def files(self, folder: str) -> list[str]:
-        """The names of the files under one of the run's folders, for `read`."""
-        if self._remote is not None:
-            names = {
-                name.partition(f"{PARTS}/")[0] for name in (self._remote.place / folder).files()
-            }
-        else:
-            root = Path(self.dir, folder)
-            found = (
-                path for path in root.rglob("[!.]*") if path.is_file() and not path.is_symlink()
-            )
-            names = {path.relative_to(root).as_posix() for path in found}
-        return sorted(f"{folder}/{name}" for name in names)
+        return self._reader.metrics
 
     @property
     def checkpoints(self) -> list[int]:
-        """Their steps, from the oldest."""
-        if self._remote is not None:
-            return [step for step in self._remote.steps() if self._remote.manifest(step)]
-        return manifest.steps_in(Path(self.dir, "checkpoints"))
+        """The steps that have a checkpoint, from the oldest."""
+        return self._reader.checkpoints
+
+    def journal(self) -> dict[str, Any]:
+        """Read `run.json`: the run's identity, its status, and each attempt at it.
+
+        Returns:
+            The file's content as plain dicts and lists.
+        """
+        return dict(json.loads(json.dumps(msgspec.to_builtins(self._reader.read_metadata()))))
+
+    def files(self, folder: str) -> list[str]:
+        """List the files under one of the run's folders.
+
+        Args:
+            folder: A folder of the run, such as `"media"`.
+
+        Returns:
+            Their names, sorted, in the form that `read` takes.
+        """
+        return self._reader.files(folder)
+
+    def read(self, name: str, start: int = 0) -> bytes:
+        """Read one of the run's files.
+
+        Args:
+            name: Its path within the run, such as `"log.txt"`.
+            start: The first byte to read. A negative number counts from the end.
+
+        Returns:
+            The content, which is empty if there is no such file.
+        """
+        return self._reader.read(name, start)
 
     def load(self, *, step: int | str | None = None, **objects: Any) -> int:
-        """Restore objects in place, by the names they were tracked under, and give their step.
+        """Restore objects in place from a checkpoint. No other rank needs to call.
 
-        `step` is a number, `"best"` or `"last"`; by default the best if there is one, else the
-        last.
+        Args:
+            step: A step's number, `"best"` or `"last"`. By default, the best if the run has one,
+                and otherwise the last.
+            **objects: The objects to restore, each under the name that it was tracked with.
+
+        Returns:
+            The step of the checkpoint.
+
+        Raises:
+            CheckpointError: There is no such checkpoint, it is damaged, or an object does not fit.
         """
+        # These import NumPy, which reading a run's metrics does not need.
         from onward.checkpoints.tracked import Tracked
         from onward.rundir.sources import checkpoint_at
 
@@ -115,16 +107,35 @@ class StoredRun:
                             f"Step {checkpoint.step} has no {listed(absent)}. "
                             f"It has {listed(checkpoint.kinds)}."
                         )
-                    records = {name: checkpoint.records(name) for name in objects}
+                    contents = {name: checkpoint.files_of(name) for name in objects}
                 break
             except (DamageError, FileNotFoundError):
-                if self.checkpoints == before:  # Else a live run rotated it away meanwhile.
+                if self.checkpoints == before:  # Otherwise a live run has just rotated it away.
                     raise
         for name, obj in objects.items():
-            Tracked(name, obj).restore(records[name])
+            Tracked(name, obj).restore(contents[name])
         return checkpoint.step
 
 
 def open_run(dir: str | os.PathLike[str]) -> StoredRun:
-    """Read a run's folder or its mirror's URL. It is safe beside a live run."""
+    """Open a run for reading. This is safe while the run is live.
+
+    Args:
+        dir: The run's folder, or its URL in a mirror.
+
+    Returns:
+        The run's config, status, metrics and checkpoints.
+
+    Raises:
+        OnwardError: There is no run there, or its `run.json` is damaged.
+
+    Examples:
+        >>> import onward
+        >>> with onward.start({"lr": 0.1}, dir="example", framework="none") as run:
+        ...     for step in run.steps(steps=2):
+        ...         run.log(loss=1 / (step.index + 1))
+        >>> stored = open_run("example")
+        >>> stored.status, stored.config.lr, stored.metrics[-1]
+        ('finished', 0.1, {'step': 2, 'loss': 0.5})
+    """
     return StoredRun(dir)

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from onward.cli.views.output import shown
 from onward.errors import OnwardError, nearest
 from onward.metrics.rows import decode_rows
+from onward.rundir.reader import RunReader
 from onward.rundir.remote import METRICS
-from onward.rundir.stored_run import StoredRun
 
 Floats = NDArray[np.float64]
 Curve = tuple[Floats, Floats]
@@ -25,13 +25,15 @@ _CHUNK = 1 << 22
 class Curves:
     """Reads a run's file a piece at a time, and later only what was added."""
 
-    def __init__(self, run: StoredRun) -> None:
+    def __init__(self, run: RunReader) -> None:
         self.run = run
         self._read, self._attempts = 0, 0
         self._pieces: dict[str, list[Curve]] = {}
 
     def update(self) -> dict[str, Curve]:
-        if (attempts := len(self.run.journal()["attempts"])) != self._attempts:  # It was rewound.
+        if (
+            attempts := len(self.run.read_metadata().attempts)
+        ) != self._attempts:  # It was rewound.
             self._read, self._attempts, self._pieces = 0, attempts, {}
         content, start = self.run.read(METRICS, self._read), 0
         while end := content.find(b"\n", start + _CHUNK) + 1 or content.rfind(b"\n", start) + 1:

@@ -7,7 +7,7 @@ from typing import Any
 
 from onward.cli.views import output
 from onward.errors import OnwardError
-from onward.rundir.stored_run import StoredRun
+from onward.rundir.reader import RunReader
 
 _START = re.compile(r"^(\d{4}-\d\d-\d\dT[\d:.]+[+-]\d\d:\d\d) (\w+) \[rank (\d+)\] ", re.MULTILINE)
 _FOLLOW_SECONDS = 0.5
@@ -28,8 +28,8 @@ def _records(text: str) -> list[dict[str, Any]]:
 
 
 def logs(place: str, ranks: list[int], follow: bool, as_json: bool) -> None:
-    run, read = StoredRun(place), dict[str, int]()
-    if ranks and max(ranks) >= max(each["ranks"] for each in run.opened_with["attempts"]):
+    run, read = RunReader(place), dict[str, int]()
+    if ranks and max(ranks) >= max(each.ranks for each in run.metadata.attempts):
         raise OnwardError(f"{place} never had a rank {max(ranks)}.")
     while True:
         live, records = follow and run.status == "running", []

@@ -13,7 +13,7 @@ from onward.cli.views.listing import table_of
 from onward.cli.views.output import refuse_to_overwrite, shown
 from onward.cli.views.summary import labels, runs_in
 from onward.errors import OnwardError
-from onward.rundir.stored_run import StoredRun
+from onward.rundir.reader import RunReader
 
 _STRETCHES = 1000
 _PICTURES_OF_A_NAME = 8
@@ -30,7 +30,7 @@ def _points(curve: Curve) -> dict[str, Any]:
     }
 
 
-def _pictures(run: StoredRun) -> dict[str, list[tuple[str, str]]]:
+def _pictures(run: RunReader) -> dict[str, list[tuple[str, str]]]:
     """For each folder of `media`, a few from the first to the last, as captions and data URLs."""
     folders: dict[str, list[Path]] = {}
     for path in map(Path, run.files("media")):

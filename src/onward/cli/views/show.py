@@ -6,32 +6,38 @@ import os
 import shlex
 from typing import Any
 
+import msgspec
+
 from onward.cli.views import output
 from onward.cli.views.output import printable, shown
 from onward.cli.views.summary import differing_keys, summarize
 from onward.metrics.rows import Row
 from onward.rundir.metadata import continuation
-from onward.rundir.stored_run import StoredRun
+from onward.rundir.reader import RunReader
 
 
-def _way_on(run: StoredRun) -> str:
-    """By the folder's name, which holds even if the config files have changed since."""
-    attempt = run.opened_with["attempts"][-1]
+def _continue_command(run: RunReader) -> str:
+    """It names the folder, so it works even if the config files have changed since."""
+    attempt = run.metadata.attempts[-1]
     place = run.dir if isinstance(run.dir, str) else os.path.abspath(run.dir)
     # A variable and not the flag, which only a script that calls `parse_args` would take.
-    command = f"ONWARD_RESUME={shlex.quote(place)} {shlex.join(continuation(attempt['command']))}"
-    return f"cd {shlex.quote(attempt['cwd'])} && {command}"
+    command = f"ONWARD_RESUME={shlex.quote(place)} {shlex.join(continuation(attempt.command))}"
+    return f"cd {shlex.quote(attempt.cwd)} && {command}"
 
 
 def show(place: str, as_json: bool) -> None:
-    run = StoredRun(place)
-    summary, attempts = summarize(run), run.opened_with["attempts"]
-    if attempts[-1]["status"] == "running" and summary.status == "crashed":
-        attempts[-1].update(status="crashed", reason="killed")
-        summary.reason = "killed"
-    way_on = _way_on(run) if summary.status in ("paused", "crashed") else None
+    run = RunReader(place)
+    summary, attempts = summarize(run), run.metadata.attempts
+    if attempts[-1].status == "running" and summary.status == "crashed":
+        attempts = [*attempts[:-1], attempts[-1].as_killed()]
+        summary = dataclasses.replace(summary, reason=attempts[-1].reason)
+    command = _continue_command(run) if summary.status in ("paused", "crashed") else None
     if as_json:
-        more = {"attempts": attempts, "checkpoints": run.checkpoints, "continue": way_on}
+        more = {
+            "attempts": msgspec.to_builtins(attempts),
+            "checkpoints": run.checkpoints,
+            "continue": command,
+        }
         output.print_json(dataclasses.asdict(summary) | more)
         return
     best = summary.best
@@ -43,7 +49,7 @@ def show(place: str, as_json: bool) -> None:
         "latest": "  ".join(f"{name} {shown(value)}" for name, value in summary.latest.items()),
         "best": best and f"{best['name']} {shown(best['value'])} at step {best['step']}",
         "checkpoints": ", ".join(map(str, run.checkpoints)) or "none",
-        "continue": way_on,
+        "continue": command,
     }
     for name, value in facts.items():
         if value not in (None, ""):
@@ -51,9 +57,13 @@ def show(place: str, as_json: bool) -> None:
     print()
     rows = [
         [
-            *(number, each["started"][:19].replace("T", " "), each["status"]),
-            *(f"{each['from_step']} to {each.get('to_step', '?')}", each["host"], each["ranks"]),
-            *((each["git_commit"] or "")[:8], each["reason"]),
+            *(number, each.started[:19].replace("T", " "), each.status),
+            *(
+                f"{each.from_step} to {'?' if each.to_step is None else each.to_step}",
+                each.host,
+                each.ranks,
+            ),
+            *((each.git_commit or "")[:8], each.reason),
         ]
         for number, each in enumerate(attempts, 1)
     ]
@@ -61,7 +71,7 @@ def show(place: str, as_json: bool) -> None:
         ["attempt", "started", "status", "steps", "host", "ranks", "commit", "reason"], rows
     )
     for number, each in enumerate(attempts, 1):
-        for change in each["changes"]:
+        for change in each.changes:
             print(f"Before attempt {number}: {shown(change)}")
 
 
@@ -74,11 +84,11 @@ def first_difference(a: list[Row], b: list[Row]) -> dict[str, Any] | None:
             merged.setdefault(row["step"], {}).update(row)
         return merged
 
-    ours, theirs = by_step(a), by_step(b)
-    for step in sorted(ours.keys() & theirs.keys()):
-        for name, value in ours[step].items() if ours[step] != theirs[step] else ():
-            if name in theirs[step] and repr(value) != repr(theirs[step][name]):
-                return {"step": step, "name": name, "a": value, "b": theirs[step][name]}
+    first, second = by_step(a), by_step(b)
+    for step in sorted(first.keys() & second.keys()):
+        for name, value in first[step].items() if first[step] != second[step] else ():
+            if name in second[step] and repr(value) != repr(second[step][name]):
+                return {"step": step, "name": name, "a": value, "b": second[step][name]}
     return None
 
 
@@ -87,15 +97,15 @@ def _differences(a: dict[str, Any], b: dict[str, Any]) -> dict[str, list[Any]]:
 
 
 def diff(places: tuple[str, str], as_json: bool) -> None:
-    runs = [StoredRun(place) for place in places]
-    summaries, journals = [summarize(run) for run in runs], [run.opened_with for run in runs]
-    last = [journal["attempts"][-1] for journal in journals]
-    versions = [{**each["environment"], "git commit": each["git_commit"]} for each in last]
+    runs = [RunReader(place) for place in places]
+    summaries, metadatas = [summarize(run) for run in runs], [run.metadata for run in runs]
+    last = [metadata.attempts[-1] for metadata in metadatas]
+    versions = [{**each.environment, "git commit": each.git_commit} for each in last]
     scripts = [
-        run.read(f"code/{os.path.basename(journal['identity']['script']) or 'none'}")
+        run.read(f"code/{os.path.basename(metadata.identity.script) or 'none'}")
         .decode(errors="replace")
         .splitlines()
-        for run, journal in zip(runs, journals, strict=True)
+        for run, metadata in zip(runs, metadatas, strict=True)
     ]
     rows = [run.metrics for run in runs]
     found: dict[str, Any] = {
@@ -103,7 +113,7 @@ def diff(places: tuple[str, str], as_json: bool) -> None:
             key: [s.config.get(key) for s in summaries] for key in differing_keys(summaries)
         },
         "versions": _differences(*versions),
-        "code": sorted(_differences(*(journal["code"] for journal in journals))),
+        "code": sorted(_differences(*(metadata.code for metadata in metadatas))),
         "script": list(difflib.unified_diff(scripts[0], scripts[1], *places, lineterm="", n=2)),
         "metrics": first_difference(*rows),
     }

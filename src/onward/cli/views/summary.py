@@ -10,9 +10,9 @@ from typing import Any
 from onward.cli.views.output import shown
 from onward.errors import OnwardError
 from onward.metrics.rows import decode_rows
-from onward.rundir import metadata as journals
+from onward.rundir import metadata as run_metadata
+from onward.rundir.reader import RunReader
 from onward.rundir.remote import METRICS
-from onward.rundir.stored_run import StoredRun
 from onward.storage import Location, is_url
 
 _TAIL = 16384
@@ -36,32 +36,31 @@ def _number(value: Any) -> Any:
     return float(value) if value in ("NaN", "Infinity", "-Infinity") else value
 
 
-def summarize(run: StoredRun) -> Summary:
-    journal = run.opened_with
-    latest = {name: _number(value) for name, value in journal["latest"].items()}
-    if journal["status"] == "running":  # The journal is as of the last checkpoint.
+def summarize(run: RunReader) -> Summary:
+    metadata = run.metadata
+    latest = {name: _number(value) for name, value in metadata.latest.items()}
+    if metadata.status == "running":  # run.json is as of the last checkpoint.
         tail = run.read(METRICS, -_TAIL)
         for row in decode_rows(tail.partition(b"\n")[2] if len(tail) == _TAIL else tail, METRICS):
             latest.update(row)
-    identity, attempt = journal["identity"], journal["attempts"][-1]
-    config = {key: json.loads(text) for key, text in identity["config"].items()}
-    if identity["exact"]:
+    identity, attempt = metadata.identity, metadata.attempts[-1]
+    config = {key: json.loads(text) for key, text in identity.config.items()}
+    if identity.exact:
         config["onward.exact"] = True
-    if identity["weights"]:
-        config["onward.weights"] = f"{journal['weights']} ({identity['weights'][:8]})"
-    best = journal["best"]
+    if identity.weights:
+        config["onward.weights"] = f"{metadata.weights} ({identity.weights[:8]})"
+    best = metadata.best
     return Summary(
         name=run.name,
         dir=str(run.dir),
-        status=run.status_in(journal),
-        reason=journal["reason"],
-        step=max(journal["step"], latest.pop("step", 0)),
-        steps=journal["steps"],
-        updated=attempt.get("ended", attempt["started"]),
-        config={"script": identity["script"], **config, "seed": identity["seed"]},
+        status=run.status_in(metadata),
+        reason=metadata.reason,
+        step=max(metadata.step, latest.pop("step", 0)),
+        steps=metadata.steps,
+        updated=attempt.ended or attempt.started,
+        config={"script": identity.script, **config, "seed": identity.seed},
         latest=latest,
-        best=best
-        and {"name": best["rule"][1], "value": float(best["value"]), "step": best["step"]},
+        best=best and {"name": best.rule[1], "value": float(best.value), "step": best.step},
     )
 
 
@@ -70,21 +69,23 @@ def places_in(places: Sequence[str]) -> Iterator[str]:
     for place in places:
         if is_url(place):
             there = Location(place)
-            below = [] if (there / journals.NAME).size() is not None else there.folders()
+            below = [] if (there / run_metadata.NAME).size() is not None else there.folders()
             yield from [f"{there.url}/{name}" for name in below] or [place]
-        elif os.path.isdir(place) and not os.path.exists(os.path.join(place, journals.NAME)):
+        elif os.path.isdir(place) and not os.path.exists(os.path.join(place, run_metadata.NAME)):
             found = (os.path.join(place, name) for name in sorted(os.listdir(place)))
-            yield from (path for path in found if os.path.exists(os.path.join(path, journals.NAME)))
+            yield from (
+                path for path in found if os.path.exists(os.path.join(path, run_metadata.NAME))
+            )
         else:
             yield place
 
 
-def runs_in(places: Sequence[str]) -> list[tuple[StoredRun, Summary]]:
+def runs_in(places: Sequence[str]) -> list[tuple[RunReader, Summary]]:
     """A run that cannot be read is named on standard error, unless it is the only one."""
     found, problems = [], []
     for place in places_in(places):
         try:
-            run = StoredRun(place)
+            run = RunReader(place)
             found.append((run, summarize(run)))
         except OnwardError as error:
             problems.append(str(error))

@@ -1,0 +1,75 @@
+"""`Checkpoint`: reading and verifying the files of one saved step."""
+
+import dataclasses
+from pathlib import Path
+
+from onward.checkpoints import manifest as manifests
+from onward.checkpoints.manifest import Manifest
+from onward.checkpoints.tensor_file import TensorFile
+from onward.errors import DamageError
+
+
+def file_name(name: str, rank: int = 0) -> str:
+    """The file of a tracked object. Ranks that have no file of their own use rank 0's."""
+    return f"{name}.rank-{rank}.safetensors" if rank else f"{name}.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        return cls(path, manifests.read(path))
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """The kind of each tracked object, by its name."""
+        return self.manifest.kinds
+
+    def is_on_this_machine(self) -> bool:
+        """Whether this machine has the same checkpoint at the same path as rank 0 has."""
+        try:
+            return manifests.read(self.path) == self.manifest
+        except DamageError:
+            return False
+
+    def has_rank_files(self, name: str) -> bool:
+        """Whether any rank other than 0 has a file of its own for an object."""
+        return any(file.startswith(f"{name}.rank-") for file in self.manifest.files)
+
+    def file_of(self, name: str, rank: int = 0) -> str:
+        of_rank = file_name(name, rank)
+        return of_rank if of_rank in self.manifest.files else file_name(name)
+
+    def checksum(self, name: str, rank: int = 0) -> str:
+        return self.manifest.files[self.file_of(name, rank)].checksum
+
+    def read(self, file: str, *, verify: bool = True) -> TensorFile:
+        path, expected = self.path / file, self.manifest.files[file]
+        if not path.is_file() or path.is_symlink():
+            raise DamageError(f"{path} is {'a link' if path.is_symlink() else 'missing'}.")
+        if (size := path.stat().st_size) != expected.size:
+            raise DamageError(f"{path} is damaged: it has {size} bytes, not {expected.size}.")
+        content = TensorFile.read(path, verify=verify)
+        if content.checksum != expected.checksum:
+            raise DamageError(f"{path} is not the file that was saved: its checksum differs.")
+        return content
+
+    def files_of(self, name: str, rank: int = 0, *, verify: bool = True) -> list[TensorFile]:
+        """What one rank needs to restore an object: one file, or all ranks' if it is sharded."""
+        local = self.file_of(name, rank)
+        first = self.read(local, verify=verify)
+        if not first.is_sharded:
+            return [first]
+        others = {self.file_of(name, other) for other in range(self.manifest.ranks)} - {local}
+        return [first, *(self.read(file, verify=verify) for file in sorted(others))]
+
+    def verify(self) -> None:
+        for file in self.manifest.files:
+            self.read(file)

@@ -1,0 +1,85 @@
+"""Opening the run's folder on all ranks: the lock, the log files, and the checkpoint to resume."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from onward import user_code
+from onward.checkpoints.checkpoint import Checkpoint
+from onward.checkpoints.folder import CheckpointFolder
+from onward.config.invocation import Invocation
+from onward.config.secrets import Secrets
+from onward.config.settings import Settings
+from onward.config.tree import Section
+from onward.config.write import flat
+from onward.dist import collectives
+from onward.errors import OnwardError
+from onward.logs.handler import Logs, chosen_level
+from onward.rundir.claim import Claim, claim
+
+logger = logging.getLogger("onward")
+
+
+class OpenFolder(NamedTuple):
+    """What rank 0 has found. Only rank 0 has the `claim`."""
+
+    path: Path
+    seed: int
+    exact: bool
+    weights: Path | str | None
+    is_read_only: bool
+    checkpoint: Checkpoint | None = None
+    claim: Claim | None = None
+
+
+def open_folder(
+    settings: Settings,
+    invocation: Invocation,
+    config: Section,
+    secrets: Secrets,
+    cleanup: contextlib.ExitStack,
+) -> OpenFolder:
+    """All ranks must call. Closing `cleanup` releases the lock and puts logging back."""
+    level = chosen_level(settings.verbose)
+    claims: list[Claim] = []
+
+    def find() -> OpenFolder:
+        script = user_code.script()
+        name = settings.name or invocation.name or (script.stem if script else "run")
+        values = {key: value for key, value in secrets.comparable().items() if key != "onward"}
+        claims.append(found := claim(settings, name, config, flat(values)))
+        if found.ownership is not None:
+            cleanup.callback(found.ownership.lock.release)
+        seed, exact = found.identity.seed, found.identity.exact
+        return OpenFolder(found.folder.absolute(), seed, exact, found.weights, not found.ownership)
+
+    folder = collectives.decided_by_main(find)
+    log_folder = folder.path / "eval-only" if folder.is_read_only else folder.path
+    cleanup.callback(Logs(log_folder, level, printed=True, scrub=secrets.scrub).undo)
+    checkpoint = collectives.decided_by_main(lambda: _find_checkpoint(claims[0], settings))
+    return folder._replace(checkpoint=checkpoint, claim=claims[0] if claims else None)
+
+
+def _find_checkpoint(found: Claim, settings: Settings) -> Checkpoint | None:
+    """Verify the checkpoint to continue from, and tell the user what this attempt will do."""
+    folder, metadata = found.folder, found.ownership.metadata if found.ownership else None
+    checkpoints = CheckpointFolder(folder.absolute() / "checkpoints")
+    checkpoint = checkpoints.newest_whole(set_aside=metadata is not None)
+    if checkpoint is None and metadata is not None and metadata.step:
+        raise OnwardError(
+            f"{folder} had reached step {metadata.step}, and its checkpoints are gone. "
+            "Put one back, or start again with --fresh."
+        )
+    if checkpoint is None:
+        logger.info("%s %s.", "Evaluating in" if settings.eval_only else "Starting", folder)
+    elif metadata is None:
+        logger.info("Evaluating %s at step %d.", folder, checkpoint.step)
+    elif metadata.status == "finished" and metadata.step == checkpoint.step and not found.changes:
+        logger.info(
+            "%s is already finished, at step %d. To train it anew, add --fresh.",
+            *(folder, checkpoint.step),
+        )
+    else:
+        logger.info("Resuming %s at step %d.", folder, checkpoint.step)
+    return checkpoint

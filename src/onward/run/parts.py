@@ -1,0 +1,32 @@
+"""`Parts`: the owners of an open run's state, for the code that has to ask several of them."""
+
+import dataclasses
+
+from onward.checkpoints.tracked_state import TrackedState
+from onward.checkpoints.writer import CheckpointWriter
+from onward.dist.signals import Signals
+from onward.run.attempt import Attempt
+from onward.run.committer import Committer
+from onward.run.context import Context
+from onward.run.coordinator import Coordinator
+from onward.run.probe import Probe
+from onward.run.reporter import Reporter
+from onward.run.resume import Resume
+from onward.run.streams import Streams
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """Each part is given only parts that stand above it here, so none refers back to another."""
+
+    attempt: Attempt
+    signals: Signals
+    tracked: TrackedState
+    writer: CheckpointWriter
+    context: Context
+    resume: Resume
+    streams: Streams
+    reporter: Reporter
+    coordinator: Coordinator
+    committer: Committer
+    probe: Probe | None
