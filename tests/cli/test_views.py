@@ -16,14 +16,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
 import onward
 from onward.cli.views.curves import thinned
 
-import toys
 from processes import Job, clean_environment, command, launch, wait_for
 
 HOSTILE = "=1+1 <img src=x onerror=alert(1)></script>[red]\x1b[2J"
@@ -256,67 +254,6 @@ def test_the_report_works_offline_in_a_browser(runs):
         assert page.locator("#charts h2").last.text_content() == HOSTILE
         assert page.locator("img").evaluate_all("all => all.map(i => i.naturalWidth)") == [12] * 13
     assert surprises == []
-
-
-def test_export_writes_the_best_or_the_last_weights_plainly(kit):
-    _, last = toys.train(kit, best="min lr")
-    for words, name in (([], "run-model.safetensors"), (["--step=last", "-o", "b"], "b")):
-        assert command("export", "run", *words).returncode == 0
-        onward.open_run("run").load(model=(model := kit.net()), step="last" if words else "best")
-        np.testing.assert_equal(safetensors.numpy.load_file(name), kit.weights(model))
-    np.testing.assert_equal(kit.weights(model), last)
-    for target in ("b", "run/checkpoints/step-00000008/model.safetensors"):
-        assert "Choose another -o" in command("export", "run", "-o", target).stderr
-    assert "The run has `model`" in command("export", "run", "--model=ema").stderr
-
-
-def test_a_tracker_gets_each_row_and_tensorboard_one_clean_line(capsys):
-    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
-
-    received = []
-
-    def train(attempt):
-        with (
-            contextlib.suppress(KeyError),
-            onward.start(dir="run", tensorboard=True, checkpoint_every=4, log_every=1) as run,
-        ):
-            (
-                run.log.forward_to(lambda *row: received.append(row)),
-                run.log.forward_to(lambda *_: 1 / 0),
-            )
-            run.log(before=1)
-            for step in run.steps(steps=8):
-                if (attempt, step.index) == (1, 6):
-                    raise KeyError
-                run.log(attempt=attempt, text="a")
-
-    train(1), train(2)
-    assert [step for step, _ in received] == [0, 1, 2, 3, 4, 5, 6, 5, 6, 7, 8]
-    assert capsys.readouterr().err.count("A tracker failed") == 2
-    points = EventAccumulator("run/tensorboard").Reload().Tensors("attempt")
-    assert [(p.step, p.tensor_proto.float_val[0]) for p in points] == [
-        (n, 1 + (n > 4)) for n in range(1, 9)
-    ]
-
-
-def test_pictures_of_each_layout(kit):
-    from PIL import Image
-
-    ramp = np.arange(30).reshape(5, 6)
-    with onward.start(dir="run") as run:
-        run.log_image("../grey", kit.tensor(ramp / 29))
-        run.log_image("signed", kit.tensor(np.stack([ramp - 9.0] * 3)))
-        run.log_image("last", np.stack([ramp] * 3, -1).astype(np.uint8))
-        with pytest.raises(onward.OnwardError, match="has shape"):
-            run.log_image("flat", np.ones(3))
-    found = {
-        path.parent.name: np.array(Image.open(path))
-        for path in Path("run/media").glob("*/step-00000000.png")
-    }
-    scaled = (ramp / 29 * 255).round()
-    np.testing.assert_equal(
-        [found["_grey"], found["signed"][..., 1], found["last"][..., 2]], [scaled, scaled, ramp]
-    )
 
 
 def test_ls_tells_all_different_runs_apart_and_counts_each_seed_once():

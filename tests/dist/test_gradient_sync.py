@@ -1,4 +1,4 @@
-"""The gradient is that of the whole global batch, however it is cut and shard_range."""
+"""The gradient is that of the whole global batch, however it is split over the ranks."""
 
 import numpy as np
 import pytest

@@ -1,0 +1,62 @@
+"""`onward check`."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from flawed import SCRIPT
+from processes import clean_environment, command, wait_for
+
+
+@pytest.mark.parametrize(
+    ("flaw", "expected"),
+    [
+        (
+            "optimizer",
+            r"step 4 in `model.1.weight`.*\nLikely cause: an untracked optimizer: `optimizer`",
+        ),
+        (
+            "scheduler",
+            r"step 4 in `optimizer`.*\nLikely cause: an untracked scheduler: `scheduler`",
+        ),
+        ("ema", r"\nLikely cause: an untracked model, such as an EMA copy: `ema`"),
+        ("rng", r"step 4 in .* the logged `loss`.*\nLikely cause: a private generator: `rng`"),
+        ("kernel", r"step 1 in .*\nLikely cause: a kernel that is not deterministic"),
+    ],
+)
+def test_check_names_the_step_the_tensor_and_the_cause(write, flaw, expected):
+    done = command("check", write("train.py", SCRIPT), f"flaw={flaw}")
+    assert (done.returncode, done.stdout.count("Likely cause")) == (1, 1), done.stdout + done.stderr
+    assert re.search(expected, done.stdout), done.stdout
+    assert [path.name for path in Path().iterdir()] == ["train.py"]
+
+
+def test_check_passes_the_starters(framework):
+    command("new", ".", *(["--paddle"] if framework == "paddle" else []))
+    done = command("check", "train.py")
+    assert (done.returncode, done.stdout[:18]) == (0, "It resumes exactly"), (
+        done.stdout + done.stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("flaw", "status", "expected"),
+    [("none", 0, "on one rank"), ("ranks", 1, "depends on the rank")],
+)
+def test_check_on_another_number_of_ranks(write, flaw, status, expected):
+    done = command("check", "-n", 2, "--steps", 2, write("train.py", SCRIPT), f"flaw={flaw}")
+    assert (done.returncode, expected in done.stdout) == (status, True), done.stdout + done.stderr
+    assert "It resumes exactly on 2 ranks" in done.stdout
+
+
+def test_a_check_that_is_ended_leaves_no_scratch_folder(write, tmp_path):
+    script = write("train.py", "import time, onward\nonward.start()\ntime.sleep(600)")
+    (scratch := tmp_path / "scratch").mkdir()
+    words = [sys.executable, "-m", "onward", "check", script]
+    with subprocess.Popen(words, env=clean_environment(TMPDIR=scratch)) as checking:
+        wait_for(lambda: list(scratch.glob("*/unbroken/run/run.json")))
+        checking.terminate()
+    assert (checking.returncode, list(scratch.iterdir())) == (143, [])
