@@ -14,7 +14,7 @@ _HOMES = {
     "config.arguments": ["parse_args"],
     "config.build": ["build"],
     "schedules": ["warmup_cosine"],
-    "logs.handler": ["setup_logging"],
+    "logs.setup": ["setup_logging"],
     "metrics.meter": ["Meter"],
     "metrics.log": ["MetricLog"],
     "metrics.accuracy": ["accuracy"],
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from onward.errors import CheckpointError as CheckpointError
     from onward.errors import ConfigError as ConfigError
     from onward.errors import OnwardError as OnwardError
-    from onward.logs.handler import setup_logging as setup_logging
+    from onward.logs.setup import setup_logging as setup_logging
     from onward.metrics.accuracy import accuracy as accuracy
     from onward.metrics.log import MetricLog as MetricLog
     from onward.metrics.meter import Meter as Meter

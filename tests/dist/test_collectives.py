@@ -1,3 +1,5 @@
+"""`onward.dist`: ranks, sums, means and the exchange of objects."""
+
 import os
 import time
 from pathlib import Path
@@ -27,8 +29,12 @@ def collectives(kit):
     assert np.array_equal(dist.mean(large), np.full((100, 100), total / size, np.float32))
     assert large[0, 0] == rank + 1
 
-    own = {"a": rank + 1, "nested": {"b": kit.tensor([1.0, 2.0])}, f"only{rank}": kit.tensor(large)}
-    means = dist.mean(dict(reversed(own.items())) if rank % 2 else own)
+    local = {
+        "a": rank + 1,
+        "nested": {"b": kit.tensor([1.0, 2.0])},
+        f"only{rank}": kit.tensor(large),
+    }
+    means = dist.mean(dict(reversed(local.items())) if rank % 2 else local)
     assert (means["a"], means["nested"]["b"].tolist()) == (total / size, [1, 2])
     assert [means[f"only{n}"][0, 0].item() for n in range(size)] == list(range(1, size + 1))
     assert dist.mean({"a": 4} if rank == 0 else {}) == {"a": 4}
@@ -40,12 +46,12 @@ def collectives(kit):
             "half": kit.tensor([n + 0.5], "bfloat16"),
         }
 
-    for n, theirs in enumerate(dist.gather(payload(rank))):
-        assert (theirs["text"], kit.array(theirs["half"]).tolist()) == (
+    for n, remote in enumerate(dist.gather(payload(rank))):
+        assert (remote["text"], kit.array(remote["half"]).tolist()) == (
             payload(n)["text"],
             [n + 0.5],
         )
-        assert np.array_equal(theirs["array"], payload(n)["array"])
+        assert np.array_equal(remote["array"], payload(n)["array"])
     assert dist.broadcast(payload(1) if rank == 0 else None)["array"][-1] == 49_999
 
     with dist.main_first():
@@ -62,7 +68,7 @@ def collectives(kit):
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_collectives(framework, ranks):
+def test_each_collective_gives_what_one_process_would_compute(framework, ranks):
     for refusal in launch(collectives, ranks, framework).results():
         assert ranks == 1 or "has shape (2,) on rank 1" in refusal
 

@@ -22,7 +22,7 @@ def test_exact_gives_the_bits_of_one_rank_over_four_two_and_three(framework):
 
 
 @given(st.integers(1, 70), st.integers(1, 9))
-def test_the_tree_is_the_same_however_it_is_dealt_and_a_rank_holds_little(leaves, ranks):
+def test_the_tree_is_the_same_however_it_is_split_and_a_rank_holds_little(leaves, ranks):
     def tree(first, width):
         if width == 1:
             return first
@@ -31,11 +31,11 @@ def test_the_tree_is_the_same_however_it_is_dealt_and_a_rank_holds_little(leaves
 
     whole = Subtrees(leaves, lambda *pair: pair)
     for rank in range(ranks):
-        own, numbers = Subtrees(leaves, lambda *pair: pair), shard_range(leaves, rank, ranks)
+        local, numbers = Subtrees(leaves, lambda *pair: pair), shard_range(leaves, rank, ranks)
         for leaf in numbers:
-            own.push((leaf, 1), leaf)
-            assert len(own.held) <= 2 * len(numbers).bit_length()
-        for held in own.held:
+            local.push((leaf, 1), leaf)
+            assert len(local.held) <= 2 * len(numbers).bit_length()
+        for held in local.held:
             whole.push(*held)
     assert [value for _, value in whole.held] == [tree(0, 128)]
 

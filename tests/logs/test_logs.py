@@ -1,3 +1,5 @@
+"""Text logs on the console, in files and at a URL, from one rank or several."""
+
 import datetime
 import logging
 import re
@@ -37,7 +39,7 @@ def said(text):
     return " ".join(sorted(re.findall(r"<([a-z]+\d?)>", text)))
 
 
-def test_each_line_is_once_in_each_of_its_places(framework):
+def test_each_line_reaches_each_of_its_destinations_once(framework):
     job = launch(talking, 2, framework).succeed()
     assert said(job.outputs[0]) == "forced0 info0 library0 main0 print0 python0 warning0"
     assert said(job.outputs[1]) == "forced1 library1 python1 warning1"
@@ -46,9 +48,9 @@ def test_each_line_is_once_in_each_of_its_places(framework):
         said(Path("out/log.txt").read_text())
         == "info0 library0 library1 python0 python1 warning0 warning1"
     )
-    own = Path("out/logs/rank-1.txt").read_text()
-    assert said(own) == "forced1 info1 library1 main1 print1 python1 warning1"
-    assert datetime.datetime.fromisoformat(own.split()[0]).tzinfo is not None
+    rank_log = Path("out/logs/rank-1.txt").read_text()
+    assert said(rank_log) == "forced1 info1 library1 main1 print1 python1 warning1"
+    assert datetime.datetime.fromisoformat(rank_log.split()[0]).tzinfo is not None
     assert Path("first/log.txt").read_text() == ""
 
 
@@ -80,7 +82,7 @@ def test_loglevel_and_verbose_show_debug_messages(monkeypatch, capsys):
     assert said(capsys.readouterr().err) == "flag variable"
 
 
-def test_a_store_with_no_append_that_fails_loses_nothing(bucket, monkeypatch):
+def test_a_bucket_that_cannot_append_and_fails_for_a_while_loses_no_line(bucket, monkeypatch):
     monkeypatch.setattr(upload, "PERIOD_SECONDS", 0.01)
     for part in range(2):
         with onward.setup_logging(f"{bucket.url}/logs"):

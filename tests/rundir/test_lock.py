@@ -1,5 +1,6 @@
 """Only one job at a time writes to a run's folder."""
 
+import json
 import os
 import signal
 import time
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import onward
+from onward.rundir.lock import Lock, is_held
 
 from processes import launch, wait_for
 
@@ -80,3 +82,16 @@ def test_a_job_that_was_frozen_and_replaced_changes_nothing_when_it_wakes(stop_a
     assert (first.statuses, stored()) == ([1], before)
     hosts = [row["host"] for row in onward.open_run("run").metrics]
     assert hosts == ["first"] * 2 + ["second"] * ((stop_at or 6) - 2)
+
+
+def test_the_holder_file_keeps_its_format_and_a_damaged_one_holds_nothing():
+    held, path = Lock(folder := Path("run")), Path("run/.holder")
+    host, token = (json.loads(path.read_text())[key] for key in ("host", "token"))
+    expected = f'{{"host": "{host}", "pid": {os.getpid()}, "token": "{token}", "holds": true}}'
+    assert (path.read_text(), is_held(folder)) == (expected, True)
+    held.release()
+    assert (path.read_text(), is_held(folder)) == (expected.replace("true}", "false}"), False)
+    for damaged in ("", "[]", '{"holds": true}'):
+        path.write_text(damaged)
+        assert not is_held(folder)
+        Lock(folder).release()

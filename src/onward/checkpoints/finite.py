@@ -7,11 +7,11 @@ import numpy as np
 from onward.backends import arrays
 from onward.checkpoints.tensor_file import TensorFile
 
-_PIECE = 1 << 18  # Small enough that the masks stay in the cache.
+_PIECE = 1 << 18  # Values checked at a time. Few enough that the masks stay in the CPU's cache.
 
 
 def not_finite(record: TensorFile, keys: Iterable[str]) -> list[str]:
-    """Those of the `keys` that hold NaN or an infinity."""
+    """The `keys` whose tensors in `record` hold NaN or an infinity."""
     found = []
     for key in keys:
         dtype, array = record.tensors.get(key, ("", np.empty(0)))

@@ -1,7 +1,7 @@
 """The gradients that a step leaves behind, which are saved with their optimizer.
 
-A later step may add to them. Even one that was zeroed counts, since an optimizer moves a parameter
-whose gradient is zero and skips one that has none.
+A later step may add to them. A gradient that was zeroed must be restored too, because an optimizer
+updates a parameter whose gradient is zero but skips a parameter that has no gradient.
 """
 
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 from onward import backends
 from onward.checkpoints import shards
 
-_PRESENT, _VALUES = "onward.with_gradient", "onward.gradients"
+# Stored keys in an optimizer's state. A parameter is known by its number in the optimizer.
+_PRESENT = "onward.with_gradient"  # The parameters that have a gradient.
+_VALUES = "onward.gradients"  # The gradients that are not all zero.
 
 
 def left_in(optimizer: Any) -> dict[str, Any]:
-    """Entries for the optimizer's state. Zeros take no room."""
+    """The gradients, as entries to add to the optimizer's state. Zeroed ones take no room."""
     backend: Any = backends.owner_of(optimizer)
     training, present, values = backend.training, [], {}
     for number, gradient in enumerate(map(training.gradient, training.optimized(optimizer))):
@@ -21,7 +23,7 @@ def left_in(optimizer: Any) -> dict[str, Any]:
             continue
         if not backend.tensors.is_dense(gradient):
             values[number] = training.sparse_parts(gradient)
-        # All ranks must store the same shards, whatever their own holds.
+        # Every rank must store its shard of a gradient, even if that shard is all zero.
         elif shards.is_sharded(gradient) or (gradient != 0).any():
             values[number] = gradient
         present.append(number)
@@ -29,7 +31,7 @@ def left_in(optimizer: Any) -> dict[str, Any]:
 
 
 def put_back(optimizer: Any, state: dict[str, Any]) -> None:
-    """Takes its entries out of `state`."""
+    """Restore the gradients that `left_in` saved, and remove their entries from `state`."""
     backend: Any = backends.owner_of(optimizer)
     ops, training = backend.tensors, backend.training
     present, values = set(state.pop(_PRESENT)), state.pop(_VALUES, {})
@@ -39,28 +41,31 @@ def put_back(optimizer: Any, state: dict[str, Any]) -> None:
             training.set_sparse_gradient(parameter, saved)
             continue
         if number in present:
-            # In place if it can be, since the script may have made it a view of its own buffer.
+            # Reuse the existing gradient, which the script may have made a view of a buffer.
             gradient = training.gradient(parameter)
             if gradient is None or not ops.is_dense(gradient):
                 gradient = training.new_gradient(parameter)
             gradient.zero_()
             if saved is not None:
-                whole = not isinstance(saved, shards.ShardedTensor) and not shards.is_sharded(
-                    parameter
-                )
-                ops.assign([gradient], [saved if whole else shards.fitted(saved, parameter)])
+                if isinstance(saved, shards.ShardedTensor) or shards.is_sharded(parameter):
+                    saved = shards.fitted(saved, parameter)
+                ops.assign([gradient], [saved])
         training.set_gradient(parameter, gradient)
 
 
 def clear_newcomers(optimizers: list[Any], earlier: list[Any]) -> list[Any]:
-    """Gives the optimizers' parameters. Those not among the `earlier` ones lose their gradient.
+    """Drop the gradient of each parameter that was not among the `earlier` loop's parameters.
 
-    No optimizer has cleared or saved it, so it is a sum over the steps since the last resume.
+    No optimizer has cleared or saved such a gradient. It is a sum over the steps since the last
+    resume, so keeping it would make the result depend on when the run was resumed.
+
+    Returns:
+        The parameters of all the `optimizers`, to pass as `earlier` when the next loop begins.
     """
     known, found = set(map(id, earlier)), []
     for optimizer in optimizers:
         backend: Any = backends.owner_of(optimizer)
-        found += (own := backend.training.optimized(optimizer))
-        for parameter in (p for p in own if earlier and id(p) not in known):
+        found += (parameters := backend.training.optimized(optimizer))
+        for parameter in (p for p in parameters if earlier and id(p) not in known):
             backend.training.set_gradient(parameter, None)
     return found

@@ -1,24 +1,31 @@
-"""Letting a changed learning rate or weight decay hold when an optimizer's state is restored.
+"""Letting a changed learning rate or weight decay override an optimizer's saved state.
 
-A saved state cannot tell a value that the script gave from one that a scheduler made of it. So the
-values as the script gave them are saved too, and only those that it now gives differently are put
-in.
+A saved learning rate of 0.01 may be what the script asked for, or what a scheduler made of 0.1. So
+the checkpoint also holds the "declared" values: those that the optimizer or scheduler had when it
+was first tracked. On a resume, only the values that the script declares differently are changed.
 """
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from onward import backends
 
-KEY = "onward.declared"
+KEY = "onward.declared"  # Where the declared values are stored in the object's state.
+
+# By an object's `id`: the object, which keeps that `id` from being reused, and its declared values.
+Cache = dict[int, Any]
+
+# A scheduler changes these as it runs. `_rescale_rate` and `_rescale_paddle_rate` handle them.
+_SCHEDULED = ("lr", "_last_lr", "position")
 
 
-def declared(obj: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """The hyperparameters of an optimizer or a scheduler that has not been restored yet."""
-    return {
-        "class": type(obj).__name__,
-        **_plain({k: v for k, v in state.items() if k != "state"}),
-    }
+def declared(obj: Any, get_state: Callable[[], dict[str, Any]], cache: Cache) -> Any:
+    """The hyperparameters that an optimizer or a scheduler had at the first call for it."""
+    if id(obj) not in cache:
+        values = _plain({key: value for key, value in get_state().items() if key != "state"})
+        cache[id(obj)] = obj, {"class": type(obj).__name__, **values}
+    return cache[id(obj)][1]
 
 
 def _plain(value: Any) -> Any:
@@ -30,13 +37,17 @@ def _plain(value: Any) -> Any:
 
 
 def carry_over(state: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Edit a saved `state` to have what is declared differently `now`, and say what that was."""
+    """Write into a saved `state` the values that the script declares differently `now`.
+
+    Returns:
+        A sentence for each change, such as "lr is now 0.2, and was 0.1."
+    """
     before = state.pop(KEY)
     if before["class"] != now["class"]:
-        raise ValueError(f"it is a {now['class']}, and a {before['class']} was saved")
+        raise ValueError(f"it is a {now['class']}, but a {before['class']} was saved")
     changes: list[str] = []
     _merge(state, before, now, changes)
-    if changes and state.get("param_groups"):  # `set_lr` works it out again.
+    if changes and state.get("param_groups"):  # `set_lr` will work out its reference rate again.
         state["param_groups"][0].pop("reference_lr", None)
     return list(dict.fromkeys(changes))
 
@@ -44,8 +55,8 @@ def carry_over(state: dict[str, Any], now: dict[str, Any]) -> list[str]:
 def _merge(saved: Any, before: Any, now: Any, changes: list[str]) -> None:
     for key in [key for key in now if key in before and key in saved and before[key] != now[key]]:
         old, new = before[key], now[key]
-        if key in ("lr", "_last_lr", "position"):
-            continue  # A scheduler has moved these. They follow their base, below.
+        if key in _SCHEDULED:
+            continue
         if type(new) is dict and type(old) is dict:
             _merge(saved[key], old, new, changes)
         elif type(new) is list and new and type(new[0]) is dict:  # Groups, or inner schedulers.
@@ -56,19 +67,30 @@ def _merge(saved: Any, before: Any, now: Any, changes: list[str]) -> None:
             saved[key] = copy.deepcopy(new)
             changes.append(f"{key} is now {new}, and was {old}.")
     if "lr" in now and "lr" in before and "lr" in saved:
-        old, new = (group.get("initial_lr", group["lr"]) for group in (before, now))
-        if old != new:
-            saved["lr"] = _scaled(saved["lr"], old, new)
-            if "base_lr" in saved:
-                saved["base_lr"] = new
-            changes.append(f"lr is now {new}, and was {old}.")
-    if "position" in now and before["base_lr"] != now["base_lr"]:  # One of Paddle's schedulers.
+        _rescale_rate(saved, before, now, changes)
+    if "position" in now:
+        _rescale_paddle_rate(saved, before, now)
+
+
+def _rescale_rate(saved: Any, before: Any, now: Any, changes: list[str]) -> None:
+    """Make a parameter group's current rate follow the rate that its schedule starts from."""
+    old, new = (group.get("initial_lr", group["lr"]) for group in (before, now))
+    if old != new:
+        saved["lr"] = _scaled(saved["lr"], old, new)
+        if "base_lr" in saved:
+            saved["base_lr"] = new
+        changes.append(f"lr is now {new}, and was {old}.")
+
+
+def _rescale_paddle_rate(saved: Any, before: Any, now: Any) -> None:
+    """The same for one of Paddle's schedulers, which holds the current rate itself."""
+    if before["base_lr"] != now["base_lr"]:
         position = saved["position"]
         position["last_lr"] = _scaled(position["last_lr"], before["base_lr"], now["base_lr"])
 
 
 def _scaled(rate: Any, old: float, new: float) -> Any:
-    """Whatever a scheduler made of the old rate, made of the new one."""
+    """Keep the scheduler's decay: if it had lowered 0.1 to 0.01, a new rate of 0.2 gives 0.02."""
     if backends.tensors_of(rate):
         return rate * (new / old) if old else rate * 0 + new
     return new if rate == old or not old else rate / old * new

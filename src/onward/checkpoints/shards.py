@@ -1,4 +1,8 @@
-"""Tensors that were saved in pieces by several ranks, or that are wanted in pieces."""
+"""Tensors that are sharded over the ranks, as FSDP's are.
+
+Each rank saves its shard with the offset at which that shard starts. A restore then copies out the
+region that each rank needs, so the number of ranks may differ from that of the save.
+"""
 
 import dataclasses
 import json
@@ -12,46 +16,69 @@ from onward.backends.protocol import Array, Tensors
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tree import unflatten
 
+Parts = list[tuple[Sequence[int], Array]]  # The offset and the values of each of a tensor's shards.
+
 
 @dataclasses.dataclass
 class ShardedTensor:
-    """A tensor that stays in its files until it is known which part of it this rank wants."""
+    """A saved tensor whose shards stay in their files until a region of it is asked for."""
 
     shape: tuple[int, ...]
     dtype: str
     ops: Tensors
-    parts: list[tuple[Sequence[int], Array]]  # Where each starts, and its values.
+    parts: Parts
 
     def region(self, offset: Sequence[int], shape: Sequence[int]) -> Any:
+        """A new tensor of this `shape`, with the values from `offset` on."""
         wanted = np.empty(tuple(shape), self.parts[0][1].dtype)
         for start, part in self.parts:
             low = np.maximum(start, offset)
             high = np.minimum(np.add(start, part.shape), np.add(offset, wanted.shape))
             if (low < high).all():
-                there = tuple(map(slice, low - start, high - start))
-                wanted[tuple(map(slice, low - offset, high - offset))] = part[there]
+                overlap = tuple(map(slice, low - start, high - start))
+                wanted[tuple(map(slice, low - offset, high - offset))] = part[overlap]
         return self.ops.from_numpy(wanted, self.dtype)
 
 
 def state_of(records: list[TensorFile], ops: Tensors, *, copy: bool, device: Any = None) -> Any:
-    """The first record's state, with `ShardedTensor` from all the records for each sharded tensor."""
-    first = records[0]
-    trees, shard_nodes = zip(*map(_parsed, records), strict=True)
-    # Matched by their place in the tree. A rank whose shard is empty cannot see that it is tied.
-    parts = {id(nodes[0]): _parts(nodes, records) for nodes in zip(*shard_nodes, strict=True)}
+    """The first file's state. Each sharded tensor is a `ShardedTensor` over all the files."""
+    first, (tree, parts) = records[0], _tree_and_parts(records)
 
     def leaf(node: dict[str, Any]) -> Any:
         if "offset" not in node:
             return first.leaf(node, ops, copy, device)
-        return ShardedTensor(
-            tuple(node["shape"]), first.tensors[node["tensor"]][0], ops, parts[id(node)]
-        )
+        dtype = first.tensors[node["tensor"]][0]
+        return ShardedTensor(tuple(node["shape"]), dtype, ops, parts[id(node)])
 
-    return unflatten(trees[0], leaf)
+    return unflatten(tree, leaf)
+
+
+def whole_arrays(records: list[TensorFile]) -> dict[str, tuple[str, Array]]:
+    """The type and the whole array of each of a model's tensors, by name. It needs no framework."""
+    tree, parts = _tree_and_parts(records)
+    found = {}
+    for name, node in next(iter(tree.values())):
+        if isinstance(node, dict) and "tensor" in node:
+            dtype, array = records[0].tensors[node["tensor"]]
+            if "offset" in node:
+                shape = tuple(node["shape"])
+                sharded = ShardedTensor(shape, array.dtype.name, backends.arrays, parts[id(node)])
+                array = sharded.region([0] * array.ndim, shape)
+            found[name] = dtype, array
+    return found
+
+
+def _tree_and_parts(records: list[TensorFile]) -> tuple[Any, dict[int, Parts]]:
+    """The first file's tree, and all files' shards by the `id` of their node in that tree."""
+    trees, shard_nodes = zip(*map(_parsed, records), strict=True)
+    # Shards are matched by their position in the tree, not by their key. Tied tensors share a key,
+    # but a rank whose shard is empty cannot see that it is tied, and gives it another.
+    parts = {id(nodes[0]): _parts(nodes, records) for nodes in zip(*shard_nodes, strict=True)}
+    return trees[0], parts
 
 
 def _parsed(record: TensorFile) -> tuple[Any, list[dict[str, Any]]]:
-    """The tree, and those of its nodes that are shards."""
+    """A file's tree, and the nodes of that tree that stand for shards."""
     nodes = []
 
     def note(node: dict[str, Any]) -> dict[str, Any]:
@@ -62,30 +89,7 @@ def _parsed(record: TensorFile) -> tuple[Any, list[dict[str, Any]]]:
     return json.loads(record.tree, object_hook=note if record.is_sharded else None), nodes
 
 
-def whole_arrays(records: list[TensorFile]) -> dict[str, tuple[str, Array]]:
-    """A model's tensors by name, each with its type, whole and with no framework."""
-    trees, shard_nodes = zip(*map(_parsed, records), strict=True)
-    groups, first, found = (
-        {id(nodes[0]): nodes for nodes in zip(*shard_nodes, strict=True)},
-        records[0],
-        {},
-    )
-    for name, node in next(iter(trees[0].values())):
-        if isinstance(node, dict) and "tensor" in node:
-            dtype, array = first.tensors[node["tensor"]]
-            if "offset" in node:
-                parts = _parts(groups[id(node)], records)
-                pieces = ShardedTensor(
-                    tuple(node["shape"]), array.dtype.name, backends.arrays, parts
-                )
-                array = pieces.region([0] * array.ndim, pieces.shape)
-            found[name] = dtype, array
-    return found
-
-
-def _parts(
-    nodes: Sequence[dict[str, Any]], records: list[TensorFile]
-) -> list[tuple[Sequence[int], Array]]:
+def _parts(nodes: Sequence[dict[str, Any]], records: list[TensorFile]) -> Parts:
     pairs = zip(nodes, records, strict=True)
     return [(node["offset"], record.tensors[node["tensor"]][1]) for node, record in pairs]
 
@@ -94,26 +98,34 @@ def is_sharded(value: Any) -> bool:
     return bool((ops := backends.tensors_of(value)) and ops.shard(value))
 
 
-def own_part(tensor: Any) -> Any:
+def local_shard(tensor: Any) -> Any:
     """This rank's shard, or the tensor itself if it is whole."""
     ops: Any = backends.tensors_of(tensor)
     return (ops.shard(tensor) or [tensor])[0]
 
 
 def fitted(saved: Any, like: Any) -> Any:
-    """A new tensor: this rank's shard if `like` is sharded and of that shape, or else the whole."""
+    """A new tensor with the `saved` values, sharded as `like` is.
+
+    It is the whole tensor if `like` is not sharded or has another shape.
+    """
     if not isinstance(saved, ShardedTensor):
         ops: Any = backends.tensors_of(saved)
         whole = [0] * len(saved.shape), ops.to_numpy(saved)
         saved = ShardedTensor(tuple(saved.shape), ops.dtype(saved), ops, [whole])
     if is_sharded(like) and tuple(like.shape) == saved.shape:
-        piece, offset = saved.ops.shard(like)
-        return saved.ops.sharded_like(saved.region(offset, piece.shape), like)
+        shard, offset = saved.ops.shard(like)
+        return saved.ops.sharded_like(saved.region(offset, shard.shape), like)
     return saved.region([0] * len(saved.shape), saved.shape)
 
 
 def all_fitted(state: Any, like: Any, *, copy: bool) -> Any:
-    """`fitted` for each tensor that needs it, in place. A tensor in `like` stands for all below."""
+    """Apply `fitted`, in place, to each tensor in `state` that is sharded or has to become so.
+
+    `like` is a tree with the same keys. Where it has a tensor and `state` has a subtree, all
+    tensors of that subtree follow it, as an optimizer's moments follow their parameter. With
+    `copy`, the other tensors are replaced by copies.
+    """
     if isinstance(state, ShardedTensor) or (
         backends.tensors_of(state) and (copy or is_sharded(like))
     ):

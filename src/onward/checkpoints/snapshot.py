@@ -9,13 +9,16 @@ from onward.checkpoints.tensor_file import TensorFile
 
 
 class Snapshots:
-    """Copies into buffers that are reused, so a copy is good only until the next one is taken."""
+    """Copies state into host buffers. Each copy overwrites the previous one of the same name."""
 
     def __init__(self) -> None:
         self._buffers: dict[str, dict[str, Any]] = {}
 
     def take(self, name: str, tree: Any, tensors: dict[str, Any]) -> Callable[[], TensorFile]:
-        """Copy now. The rest of the work is left to the result, which any thread may call."""
+        """Copy the `tensors` now, and return a function that makes a `TensorFile` of the copies.
+
+        Any thread may call that function, so the training loop waits only for the copy.
+        """
         earlier, buffers = self._buffers.pop(name, {}), {}
         copies: dict[Any, tuple[list[Any], list[Any]]] = {}
         for key, tensor in tensors.items():

@@ -22,6 +22,11 @@ from onward.errors import CheckpointError, DamageError
 
 FORMAT = 1
 
+# Stored keys in the file's metadata.
+_HEAD_KEY = "onward"  # The format, the checksum, and the types that safetensors lacks.
+_TREE_KEY = "onward.tree"
+
+# From safetensors' names for types to NumPy's.
 _CODES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -34,24 +39,26 @@ _CODES = {
 }
 _NATIVE = frozenset(_CODES.values())
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit.
-_PIECE = 1 << 24
+_PIECE = 1 << 24  # Bytes that are hashed at a time. Stored checksums depend on this.
 _THREADS = min(8, os.cpu_count() or 1)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class TensorFile:
     """State on the host: the tree as JSON, and each tensor's type and values."""
 
     tree: str
     tensors: dict[str, tuple[str, Array]]
+    stored_checksum: str | None = None  # From the header, if this was read from an onward file.
 
     @classmethod
     def of(cls, state: Any, name: str) -> "TensorFile":
-        """Shares memory with `state` where it can."""
+        """The result shares memory with `state` where it can. `name` is for messages."""
         return cls.of_flat(*flatten(state, name))
 
     @classmethod
     def of_flat(cls, tree: Any, tensors: dict[str, Any]) -> "TensorFile":
+        """The same from a tree and its tensors, as `flatten` gives them."""
         hosted = {}
         for key, tensor in tensors.items():
             ops: Any = backends.tensors_of(tensor)
@@ -64,31 +71,25 @@ class TensorFile:
 
     @functools.cached_property
     def checksum(self) -> str:
-        """Of the tree, and of each tensor's name, type, shape and bytes."""
-        ordered = sorted(self.tensors.items())
-        layout = [(key, dtype, array.shape) for key, (dtype, array) in ordered]
-        whole = xxhash.xxh3_64((self.tree + json.dumps(layout)).encode())
-        flats = [_bytes(array) for _, (_, array) in ordered]
-        pieces = [flat[at : at + _PIECE] for flat in flats for at in range(0, len(flat), _PIECE)]
-        shares = min(_THREADS, sum(map(len, pieces)) // _PIECE + 1)
-        with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:  # xxhash lets go of the GIL.
-            ends = [len(pieces) * share // shares for share in range(shares + 1)]
-            rest = [pool.submit(_digests, pieces[a:b]) for a, b in itertools.pairwise(ends[1:])]
-            whole.update(_digests(pieces[: ends[1]]) + b"".join(each.result() for each in rest))
-        return whole.hexdigest()
+        """The checksum that the file was saved with, or else that of the content."""
+        if self.stored_checksum is not None:
+            return self.stored_checksum
+        return _checksum(self.tree, self.tensors)
 
     @property
     def is_sharded(self) -> bool:
         return has_shards(self.tree)
 
     def state(self, ops: Tensors, *, copy: bool = True, device: Any = None) -> Any:
-        """Tensors that were on a device go to `device`, if one is given."""
+        """The tree as Python values. Tensors saved from a device go to `device`, if given."""
         return unflatten(json.loads(self.tree), lambda node: self.leaf(node, ops, copy, device))
 
     def leaf(self, node: dict[str, Any], ops: Tensors, copy: bool, device: Any) -> Any:
+        """The tensor or the array that one node of the tree stands for."""
         if "offset" in node:
             raise CheckpointError(
-                "This file holds one rank's shards. Read its checkpoint with `open_run(...).load`."
+                "This file holds only one rank's shards. To get the whole tensors, read its "
+                "checkpoint with `onward.open_run(...).load(...)`."
             )
         maker = backends.arrays if "array" in node else ops
         dtype, array = self.tensors[node["array" if "array" in node else "tensor"]]
@@ -96,26 +97,29 @@ class TensorFile:
         return maker.move(tensor, device) if "device" in node and device is not None else tensor
 
     def write(self, path: Path, metadata: dict[str, str] | None = None) -> None:
-        """Neither atomic nor synced: that is the caller's part. `metadata` replaces our own."""
-        specs, disguised = {}, {}
+        """Write the file. The caller has to sync it, and to make the write atomic.
+
+        If `metadata` is given, it is written instead of the tree and the checksum.
+        """
+        specs, as_bytes = {}, {}
         for key, (dtype, array) in self.tensors.items():
-            if dtype not in _NATIVE:  # Such as complex128, text and dates, which go as bytes.
-                disguised[key] = dtype, array.shape
+            if dtype not in _NATIVE:  # safetensors lacks complex128, text and dates, for example.
+                as_bytes[key] = dtype, array.shape
                 dtype, array = "uint8", _bytes(array)
             specs[key] = safetensors.TensorSpec(
                 dtype=dtype, shape=array.shape, data_ptr=array.ctypes.data, data_len=array.nbytes
             )
-        head = json.dumps({"format": FORMAT, "checksum": self.checksum, "types": disguised})
+        head = json.dumps({"format": FORMAT, "checksum": self.checksum, "types": as_bytes})
         if len(self.tree) > _LONGEST_HEADER // 2:
             raise CheckpointError(
-                f"The state for {path.name} has over 50 MB of plain values. "
-                "Keep long lists as arrays."
+                f"The state for {path.name} has over 50 MB of plain values, too much for a "
+                "safetensors header. Keep long lists as arrays or tensors."
             )
         path.touch()
-        mode = path.stat().st_mode  # As the umask has it. safetensors would leave 0600.
+        mode = path.stat().st_mode  # This follows the umask. safetensors would leave 0600.
         try:
             safetensors.serialize_file(
-                specs, path, metadata or {"onward": head, "onward.tree": self.tree}
+                specs, path, metadata or {_HEAD_KEY: head, _TREE_KEY: self.tree}
             )
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from None
@@ -123,25 +127,42 @@ class TensorFile:
 
     @classmethod
     def read(cls, path: Path, *, verify: bool = True) -> "TensorFile":
-        """The tensors are views of the mapped file. Other writers' files give a flat dict."""
+        """The tensors are views of the mapped file. Another program's file gives a flat dict."""
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if size else b""
         try:
-            record, checksum = _parse(content)
+            record = _parse(content)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamageError(
                 f"{path} is damaged, cut short, or not a safetensors file ({type(error).__name__})."
             ) from None
-        if checksum is not None:
-            if verify and record.checksum != checksum:
-                raise DamageError(f"{path} is damaged: its content does not match its checksum.")
-            record.checksum = checksum
+        stored = record.stored_checksum
+        if verify and stored is not None and _checksum(record.tree, record.tensors) != stored:
+            raise DamageError(f"{path} is damaged: its content does not match its checksum.")
         return record
 
 
 def has_shards(tree: str) -> bool:
-    return '","offset":[' in tree  # Inside a text, the quotes would be escaped.
+    """Whether a tree, given as compact JSON, has a node for a shard."""
+    return '","offset":[' in tree  # A saved string cannot match, because its quotes are escaped.
+
+
+def _checksum(tree: str, tensors: dict[str, tuple[str, Array]]) -> str:
+    """A hash of the tree, and of each tensor's name, type, shape and bytes."""
+    ordered = sorted(tensors.items())
+    layout = [(key, dtype, array.shape) for key, (dtype, array) in ordered]
+    whole = xxhash.xxh3_64((tree + json.dumps(layout)).encode())
+    flats = [_bytes(array) for _, (_, array) in ordered]
+    pieces = [flat[at : at + _PIECE] for flat in flats for at in range(0, len(flat), _PIECE)]
+    # Each piece is hashed separately, so the result does not depend on the number of threads.
+    # The calling thread takes the first share.
+    shares = min(_THREADS, sum(map(len, pieces)) // _PIECE + 1)
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:  # xxhash releases the GIL.
+        ends = [len(pieces) * share // shares for share in range(shares + 1)]
+        rest = [pool.submit(_digests, pieces[a:b]) for a, b in itertools.pairwise(ends[1:])]
+        whole.update(_digests(pieces[: ends[1]]) + b"".join(each.result() for each in rest))
+    return whole.hexdigest()
 
 
 def _digests(pieces: list[Any]) -> bytes:
@@ -152,18 +173,19 @@ def _bytes(array: Array) -> Any:
     return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
 
 
-def _parse(content: Any) -> tuple[TensorFile, str | None]:
-    """safetensors' own readers copy each tensor, and for NumPy they lack bfloat16."""
+def _parse(content: Any) -> TensorFile:
+    """Used instead of safetensors' readers, which copy each tensor and lack bfloat16 for NumPy."""
     start = 8 + int.from_bytes(content[:8], "little")
     if start > min(len(content), _LONGEST_HEADER + 8):
         raise ValueError
     header = json.loads(content[8:start])
     metadata = header.pop("__metadata__", None) or {}
-    ours = "onward" in metadata or "onward.tree" in metadata
-    head: Any = json.loads(metadata["onward"]) if ours else {"format": FORMAT, "types": {}}
+    ours = _HEAD_KEY in metadata or _TREE_KEY in metadata
+    head: Any = json.loads(metadata[_HEAD_KEY]) if ours else {"format": FORMAT, "types": {}}
     if head["format"] != FORMAT:
         raise DamageError(
-            f"A file has format {head['format']}: it is damaged, or from a newer onward."
+            f"A tensor file has format {head['format']}, and this version of onward reads format "
+            f"{FORMAT}. The file is damaged, or it needs a newer onward."
         )
     tensors, total = {}, 0
     for key, entry in header.items():
@@ -176,7 +198,5 @@ def _parse(content: Any) -> tuple[TensorFile, str | None]:
     if start + total != len(content):
         raise ValueError
     if ours:
-        return TensorFile(metadata["onward.tree"], tensors), head["checksum"]
-    return TensorFile(
-        json.dumps({"dict": [[key, {"tensor": key}] for key in tensors]}), tensors
-    ), None
+        return TensorFile(metadata[_TREE_KEY], tensors, head["checksum"])
+    return TensorFile(json.dumps({"dict": [[key, {"tensor": key}] for key in tensors]}), tensors)

@@ -1,7 +1,9 @@
 """A tree of state as JSON plus a flat set of tensors, and back. Nothing here can run code.
 
-Text, whole numbers, finite floats, booleans, None and lists are themselves. Anything else is an
-object whose first key names its kind.
+Text, whole numbers, finite floats, booleans, None and lists are stored as they are. Any other value
+becomes a JSON object whose first key, the tag, names its type. For example, `{"w": (x, 1)}` with a
+tensor `x` becomes `{"dict": [["w", {"tuple": [{"tensor": "w.0"}, 1]}]]}`, and `x` gets the key
+`"w.0"`. The tags are part of the stored format.
 """
 
 import collections
@@ -29,13 +31,13 @@ _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 
 @dataclasses.dataclass
 class Inner:
-    """The state of an object that stands inside a dict or a list."""
+    """Marks the state of an object in a dict or a list, to tell that state from plain values."""
 
     state: Any
 
 
 def flatten(state: Any, name: str) -> tuple[Any, dict[str, Any]]:
-    """The tree, and the tensors that it names. Tied tensors are there once."""
+    """The JSON tree, and the tensors that it names. Tied tensors are included once."""
     flattener = _Flattener(name)
     return flattener.node(state, ()), flattener.tensors
 
@@ -44,13 +46,13 @@ class _Flattener:
     def __init__(self, name: str) -> None:
         self.tensors: dict[str, Any] = {}
         self._name = name
-        self._keys: dict[Any, str] = {}
+        self._keys: dict[Any, str] = {}  # Each tensor's key, by the identity of its memory.
 
     def _refusal(self, path: tuple[Any, ...], what: str) -> CheckpointError:
         return CheckpointError(
             f"`{'.'.join(map(str, (self._name, *path[:8])))}` is {what}, which cannot be stored "
             "without pickle. Store tensors, arrays, numbers, text, and dicts, lists or tuples of "
-            "them; or give its owner `state_dict` and `load_state_dict`."
+            "them, or give the object that holds it `state_dict` and `load_state_dict`."
         )
 
     def node(self, value: Any, path: tuple[Any, ...]) -> Any:
@@ -66,14 +68,21 @@ class _Flattener:
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if isinstance(value, list | tuple | set | frozenset | collections.deque):
-            if hasattr(value, "_fields"):
-                raise self._refusal(path, f"the named tuple {kind.__name__}")
-            members = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-            items = [self.node(item, (*path, i)) for i, item in enumerate(members)]
-            if isinstance(value, collections.deque):
-                return {"deque": items, "maxlen": value.maxlen}
-            tag = next((tag for tag, base in _COLLECTIONS.items() if isinstance(value, base)), None)
-            return {tag: items} if tag else items
+            return self._collection(value, path)
+        return self._other(value, path)
+
+    def _collection(self, value: Any, path: tuple[Any, ...]) -> Any:
+        if hasattr(value, "_fields"):
+            raise self._refusal(path, f"the named tuple {type(value).__name__}")
+        members = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+        items = [self.node(item, (*path, i)) for i, item in enumerate(members)]
+        if isinstance(value, collections.deque):
+            return {"deque": items, "maxlen": value.maxlen}
+        tag = next((tag for tag, base in _COLLECTIONS.items() if isinstance(value, base)), None)
+        return {tag: items} if tag else items
+
+    def _other(self, value: Any, path: tuple[Any, ...]) -> Any:
+        kind = type(value)
         if isinstance(value, np.generic):
             return {"scalar": self.node(np.asarray(value), path)}
         if kind is bytes:
@@ -92,7 +101,7 @@ class _Flattener:
             if mapping.default_factory in _FACTORIES.values():
                 return {"defaults": pairs, "factory": mapping.default_factory.__name__}
             if path:  # A tracked dict itself is restored in place, and keeps its factory.
-                raise self._refusal(path, "a defaultdict with a factory of its own")
+                raise self._refusal(path, "a defaultdict with a custom factory")
         return {
             next((tag for tag, kind in _MAPPINGS.items() if type(mapping) is kind), "dict"): pairs
         }
@@ -118,7 +127,7 @@ class _Flattener:
 
 
 def unflatten(tree: Any, leaf: Callable[[dict[str, Any]], Any]) -> Any:
-    """`leaf` makes each tensor or array from its node, once."""
+    """The inverse of `flatten`. `leaf` makes a tensor or an array from its node, once per key."""
     made: dict[str, Any] = {}
 
     def value(node: Any) -> Any:

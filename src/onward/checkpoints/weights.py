@@ -1,4 +1,4 @@
-"""Model weights from elsewhere: a run, a checkpoint, or a file. None of them can run code."""
+"""Model weights to start from: those of a run, a checkpoint or a file. Reading runs no code."""
 
 import logging
 import pickle
@@ -12,7 +12,6 @@ from onward.backends.protocol import Backend
 from onward.checkpoints import shards
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.tensor_file import TensorFile
-from onward.checkpoints.tracked import mismatches, shape_of
 from onward.errors import CheckpointError, listed
 
 logger = logging.getLogger("onward")
@@ -22,11 +21,11 @@ _WRAPPERS = ("_orig_mod.", "module.", "_layers.")
 
 
 class Weights:
-    """The models of a source, by name. A file holds one, whose name is not known."""
+    """The saved models of a checkpoint, by their tracked names, or the unnamed one of a file."""
 
     def __init__(self, path: Path, records: dict[str, list[TensorFile]]) -> None:
         self.path, self._records = path, records
-        self._first: dict[str, Any] | None = None  # The shapes of the model that took them first.
+        self._first_shapes: dict[str, Any] | None = None  # Of the first model that was loaded.
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> "Weights":
@@ -48,52 +47,80 @@ class Weights:
 
     @property
     def used(self) -> bool:
-        return self._first is not None
+        """Whether any model has taken the weights."""
+        return self._first_shapes is not None
 
     def give(self, name: str, model: Any, backend: Backend) -> None:
-        """Load into a model of the same name; or else into the first one, and any just like it."""
-        own = backend.training.state(model)
-        shapes = {key: shape_of(value) for key, value in own.items()}
+        """Load the weights that were saved under `name` into `model`.
+
+        If none have that name, the first saved model is used. Those weights go only to the first
+        model that asks, and to later ones with the same shapes, such as its EMA copy.
+        """
+        live = backend.training.state(model)
+        shapes = {key: shape_of(value) for key, value in live.items()}
         source = name if name in self._records else next(iter(self._records), None)
-        if source is None or (source != name and self._first not in (None, shapes)):
-            logger.warning("%s has no weights for `%s`, which keeps its own.", self.path, name)
+        if source is None or (source != name and self._first_shapes not in (None, shapes)):
+            logger.warning("%s has no weights for `%s`, which is left unchanged.", self.path, name)
             return
-        saved = _unwrapped(shards.state_of(self._records[source], backend.tensors, copy=False), own)
-        fitting = {k: v for k, v in saved.items() if k in own and shape_of(v) == shapes[k]}
-        problems = "; ".join(mismatches(own, saved))
+        saved = _unwrapped(
+            shards.state_of(self._records[source], backend.tensors, copy=False), live
+        )
+        fitting = {k: v for k, v in saved.items() if k in live and shape_of(v) == shapes[k]}
+        problems = "; ".join(mismatches(live, saved))
         if not fitting:
             raise CheckpointError(f"Nothing in {self.path} fits `{name}`: {problems}.")
-        backend.training.load(model, shards.all_fitted(fitting, own, copy=False))
-        self._first = self._first or shapes
+        backend.training.load(model, shards.all_fitted(fitting, live, copy=False))
+        self._first_shapes = self._first_shapes or shapes
         logger.info(
-            "`%s` took %d of its %d tensors from %s.", name, len(fitting), len(own), self.path
+            "`%s` took %d of its %d tensors from %s.", name, len(fitting), len(live), self.path
         )
         if problems:
             logger.warning("Keys of `%s` that do not match: %s.", name, problems)
 
 
-def _unwrapped(saved: Any, own: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the prefixes that DDP and `torch.compile` give to all keys."""
+def _unwrapped(saved: Any, live: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved weights, without the prefixes that DDP and `torch.compile` add to every key."""
     weights = dict(saved) if isinstance(saved, Mapping) else {}
     for prefix in _WRAPPERS * 2:
-        if not any(key in own for key in weights):
+        if not any(key in live for key in weights):
             weights = {str(key).removeprefix(prefix): value for key, value in weights.items()}
     return weights
 
 
 def _read_file(path: Path) -> TensorFile:
+    content = _content_of(path)
+    # A training script's checkpoint often wraps the weights, as in {"epoch": 3, "model": {...}}.
+    while isinstance(content, Mapping) and (
+        inner := next((k for k in _WRAPPING_KEYS if isinstance(content.get(k), Mapping)), None)
+    ):
+        content = content[inner]
+    items = content.items() if isinstance(content, Mapping) else ()
+    tensors = {str(key): value for key, value in items if backends.tensors_of(value)}
+    if not tensors:
+        keys = listed(content) if isinstance(content, Mapping) else "no keys"
+        raise CheckpointError(
+            f"{path} holds no mapping from names to tensors. It has {keys}. "
+            "Save the model's `state_dict` in a file of its own."
+        )
+    record = TensorFile.of_flat({"dict": [[key, {"tensor": key}] for key in tensors]}, tensors)
+    if path.suffix.lower() != ".pdparams":
+        return record
+    retyped = {  # Paddle saves the bits of a bfloat16 tensor as uint16.
+        key: ("bfloat16" if dtype == "uint16" else dtype, array)
+        for key, (dtype, array) in record.tensors.items()
+    }
+    return TensorFile(record.tree, retyped)
+
+
+def _content_of(path: Path) -> Any:
     suffix = path.suffix.lower()
     try:
         if suffix == ".safetensors":
-            content = TensorFile.read(path).state(backends.current_tensors(), copy=False)
-        elif suffix == ".pdparams":
-            content = pickles.read_paddle(path)
-        elif suffix in (".pt", ".pth", ".bin", ".ckpt", ".tar"):
-            content = pickles.read_torch(path)
-        else:
-            raise CheckpointError(
-                f"{path} is not a run, a checkpoint, or a .safetensors, .pt or .pdparams file."
-            )
+            return TensorFile.read(path).state(backends.current_tensors(), copy=False)
+        if suffix == ".pdparams":
+            return pickles.read_paddle(path)
+        if suffix in (".pt", ".pth", ".bin", ".ckpt", ".tar"):
+            return pickles.read_torch(path)
     except (
         pickle.UnpicklingError,
         EOFError,
@@ -107,19 +134,6 @@ def _read_file(path: Path) -> TensorFile:
             f"run code ({type(error).__name__}). If you trust it, "
             "load it yourself and save its `state_dict`."
         ) from error
-    while isinstance(content, Mapping) and (
-        inner := next((k for k in _WRAPPING_KEYS if isinstance(content.get(k), Mapping)), None)
-    ):
-        content = content[inner]
-    items = content.items() if isinstance(content, Mapping) else ()
-    tensors = {str(key): value for key, value in items if backends.tensors_of(value)}
-    if not tensors:
-        keys = listed(content) if isinstance(content, Mapping) else "no keys"
-        raise CheckpointError(f"{path} holds no mapping from names to tensors. It has {keys}.")
-    record = TensorFile.of_flat({"dict": [[key, {"tensor": key}] for key in tensors]}, tensors)
-    if suffix == ".pdparams":  # Paddle saves bfloat16 as its bits.
-        record.tensors = {
-            key: ("bfloat16" if dtype == "uint16" else dtype, array)
-            for key, (dtype, array) in record.tensors.items()
-        }
-    return record
+    raise CheckpointError(
+        f"{path} is not a run, a checkpoint, or a .safetensors, .pt or .pdparams file."
+    )

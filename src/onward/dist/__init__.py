@@ -1,7 +1,7 @@
-"""Ranks and collectives. All of it also works in one process, and with no process group made."""
+"""Ranks and collectives. They also work in one process, and make the process group if needed."""
 
-from onward.dist.printing import print
 from onward.dist.collectives import barrier, broadcast, gather, main_first
+from onward.dist.printing import print
 from onward.dist.reduce import mean, sum
 from onward.dist.world import is_distributed, is_main, is_node_main, local_rank, rank, world_size
 

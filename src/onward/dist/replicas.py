@@ -1,6 +1,5 @@
 """The models that every rank holds, and the default way to sync them: DDP's all-reduce."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -9,25 +8,70 @@ from onward.backends.protocol import Backend, Reducer
 from onward.dist import world
 
 
-@dataclasses.dataclass
+def distinct_parameters(model: Any, backend: Backend) -> list[Any]:
+    """A model's parameters, with tied ones included once."""
+    return list({id(p): p for p in backend.training.parameters(model).values()}.values())
+
+
 class _Replica:
-    model: Any
-    sharded: bool
-    trainable: list[Any] = dataclasses.field(default_factory=list)
-    reducer: Reducer | None = None
-    reduced: list[int] = dataclasses.field(default_factory=list)  # The ids that `reducer` is for.
-    reached: bool = False  # By a loss since its last exchange.
+    """This rank's copy of one model, and the reducer that exchanges its gradients."""
+
+    def __init__(self, model: Any, backend: Backend) -> None:
+        self.model, self._backend = model, backend
+        self.sharded = backend.sync.is_sharded(model)  # If so, FSDP exchanges its gradients.
+        self.trainable: list[Any] = []  # As of the last `refresh`.
+        self.reducer: Reducer | None = None
+        self._reduced_ids: list[int] = []  # The `id` of each parameter that the reducer covers.
+        self._reached = False
+
+    def refresh(self) -> bool:
+        """Make the reducer cover exactly the parameters that are unfrozen. False if none are.
+
+        A reducer that also covered parameters that were unfrozen earlier would add in another
+        order than the one that is made after a resume.
+        """
+        parameters = () if self.sharded else distinct_parameters(self.model, self._backend)
+        self.trainable = list(filter(self._backend.training.is_trainable, parameters))
+        ids = list(map(id, self.trainable))
+        if ids and ids != self._reduced_ids:
+            self.reducer = None  # This removes the old hooks, before the new ones are added.
+            self.reducer, self._reduced_ids = self._backend.sync.reducer(self.model), ids
+        return bool(ids)
+
+    def note_loss(self, reached_ids: set[int] | None) -> None:
+        """A loss depends on the parameters with these ids. None means that it may use any."""
+        self._reached |= reached_ids is None or not reached_ids.isdisjoint(self._reduced_ids)
+
+    def take_reached(self) -> bool:
+        """Whether a loss has depended on this model since the previous call."""
+        reached, self._reached = self._reached, False
+        return reached
+
+    def arm(self, loss: Any, accumulated: bool) -> Any:
+        """A loss whose backward pass also exchanges this model's gradients."""
+        assert self.reducer is not None
+        return self.reducer.arm(loss, accumulated)
+
+    def drop_reducer(self) -> None:
+        self.reducer, self._reduced_ids = None, []
 
 
 class Replicas:
-    """All ranks call each method together, except `backward` before their last micro-batch."""
+    """The models that were given to `run.parallel`, and the exchange of their gradients.
+
+    A pass is one loop over a step's micro-batches. It calls `begin_pass`, then `backward` and
+    `end_micro_batch` for each micro-batch, and then `end_pass`. All ranks must call `add`,
+    `begin_pass` and `end_pass`. Their numbers of micro-batches may differ.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._training, self._sync = backend, backend.training, backend.sync
         self._ranks = world.world_size()
         self._replicas: list[_Replica] = []
-        self._exchanged = self._accumulated = False
-        # What a rank's loss is multiplied by, besides its share of the batch: DDP takes the mean.
+        self._exchanged = False  # Whether this pass's latest `backward` exchanged the gradients.
+        self._accumulated = False  # Whether there are gradients that have not been exchanged yet.
+        # A loss is multiplied by its share of the batch and by this, which turns DDP's mean over
+        # the ranks into a sum.
         self.scale = self._ranks
 
     @property
@@ -36,7 +80,7 @@ class Replicas:
 
     @property
     def any_sharded(self) -> bool:
-        """If so, every rank must run the models equally often."""
+        """Whether FSDP shards a model. If so, every rank must run the models equally often."""
         return any(replica.sharded for replica in self._replicas)
 
     def add(self, model: Any) -> None:
@@ -44,15 +88,12 @@ class Replicas:
         if any(known is model for known in self.models):
             return
         self._sync.take_over(model)
-        self._replicas.append(_Replica(model, self._sync.is_sharded(model)))
-        whole = [] if self._replicas[-1].sharded else self._parameters(model)
+        self._replicas.append(replica := _Replica(model, self._backend))
+        whole = [] if replica.sharded else distinct_parameters(model, self._backend)
         self._from_main([*whole, *self._training.buffers(model)])
 
     def remove(self, model: Any) -> None:
         self._replicas = [replica for replica in self._replicas if replica.model is not model]
-
-    def _parameters(self, model: Any) -> list[Any]:
-        return list({id(p): p for p in self._training.parameters(model).values()}.values())
 
     def _from_main(self, tensors: list[Any]) -> None:
         if tensors and self._ranks > 1:
@@ -67,21 +108,8 @@ class Replicas:
             self._refresh()
 
     def _refresh(self) -> list[_Replica]:
-        """The replicas that are being trained, each with a reducer for just what is unfrozen now.
-
-        A reducer that depended on what was unfrozen earlier would add in another order after a
-        resume.
-        """
-        active = []
-        for replica in self._replicas:
-            parameters = () if replica.sharded else self._parameters(replica.model)
-            replica.trainable = list(filter(self._training.is_trainable, parameters))
-            if ids := list(map(id, replica.trainable)):
-                if ids != replica.reduced:
-                    replica.reducer = None  # Its hooks go before the new ones come.
-                    replica.reducer, replica.reduced = self._sync.reducer(replica.model), ids
-                active.append(replica)
-        return active
+        """The replicas that have parameters to train, each with an up-to-date reducer."""
+        return [replica for replica in self._replicas if replica.refresh()]
 
     def backward(self, loss: Any, last: bool) -> None:
         """In the rank's `last` micro-batch, gradients are exchanged while they are computed."""
@@ -90,38 +118,39 @@ class Replicas:
             if len(active) > 1:
                 ids = self._sync.reached(loss)
                 for replica in active:
-                    replica.reached |= ids is None or not ids.isdisjoint(replica.reduced)
+                    replica.note_loss(ids)
             if last:
                 for replica in self._reached_anywhere(active):
-                    assert replica.reducer is not None
-                    loss = replica.reducer.arm(loss, self._accumulated)
+                    loss = replica.arm(loss, self._accumulated)
             self._exchanged, self._accumulated = last, not last
         if self._training.is_trainable(loss):
             loss.backward()
 
     def _reached_anywhere(self, active: list[_Replica]) -> list[_Replica]:
-        """With several models, one tiny exchange saves sending those that no rank's loss used."""
+        """The replicas that a loss has used on any rank.
+
+        This costs one tiny all-reduce, and saves exchanging a model that has no new gradients.
+        """
         if len(active) < 2:
             return active
-        flags = np.array([replica.reached for replica in active], np.int64)
+        flags = np.array([replica.take_reached() for replica in active], np.int64)
         world.group().all_reduce(flags)
-        for replica in active:
-            replica.reached = False
         return [replica for replica, flag in zip(active, flags, strict=True) if flag]
 
     def end_micro_batch(self, number: int) -> None:
-        """Gradients accumulate where they are."""
+        """There is nothing to do, because the gradients accumulate in the parameters."""
 
     def end_pass(self) -> None:
         if self._ranks == 1:
             return
-        # A rank that skipped its last `backward` still owes the others its part.
+        # The other ranks wait for this rank's gradients, even if it skipped its last `backward`.
         if not self._exchanged and (active := self._refresh()):
             self.backward(self._backend.tensors.full([], 0, active[0].trainable[0]), last=True)
-        # As DDP does. Left for the next save or evaluation, the bits would depend on when that is.
+        # Take rank 0's buffers after every pass, as DDP does. If this waited for the next save or
+        # evaluation, the result would depend on how often those happen.
         self._from_main(self._buffers())
 
     def close(self) -> None:
-        """Let go of the process group, which can only end once nothing refers to it."""
+        """Drop the reducers. They refer to the process group, which cannot end while they do."""
         for replica in self._replicas:
-            replica.reducer, replica.reduced = None, []
+            replica.drop_reducer()

@@ -5,11 +5,12 @@ import threading
 
 from onward.dist import world
 
+# A process has one store but may start several runs. Each run's keys get a new prefix.
 _runs = itertools.count()
 
 
 class SharedStore:
-    """One run's keys in the ranks' store. All ranks must make theirs in the same order."""
+    """One run's keys in the ranks' key-value store. All ranks must make one for each run."""
 
     def __init__(self) -> None:
         self._store = world.group().store()
@@ -22,10 +23,11 @@ class SharedStore:
         return self._store.get(self._prefix + key)
 
     def is_first(self, key: str) -> bool:
-        """Whether no rank has asked this before."""
+        """Whether this is the first call with this `key` on any rank."""
         return self._store.count(self._prefix + key) == 1
 
     def wait(self, key: str, given_up: threading.Event) -> str | None:
+        """Poll until some rank has put `key`. Returns None if `given_up` is set before that."""
         pause = 0.0005
         while (text := self.get(key)) is None and not given_up.wait(pause):
             pause = min(pause * 1.2, 0.05)

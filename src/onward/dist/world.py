@@ -5,33 +5,33 @@ import os
 import re
 from typing import NamedTuple
 
-from onward import backends
+from onward import backends, launcher
 from onward.backends.protocol import Group
-from onward import launcher
 from onward.errors import OnwardError
 
-# Each launcher's names for the rank, the number of ranks, and the rank on this node.
+# Each launcher's names for the rank, the number of ranks, and the rank on this machine.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    # Not SLURM_NTASKS, which the batch shell has too, although it is one process.
+    # Not SLURM_NTASKS: it is also set for the batch script, which runs as a single process.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 )
 
 
-class _Place(NamedTuple):
+class _Launch(NamedTuple):
     rank: int
     size: int
     local_rank: int | None
 
 
-def _launched() -> _Place:
+def _launched() -> _Launch:
+    """What the launcher's environment variables say. Without any, this is the only rank."""
     for rank, size, local in _LAUNCHERS:
         if rank in os.environ and size in os.environ:
-            here = int(os.environ[local]) if local in os.environ else None
-            return _Place(int(os.environ[rank]), int(os.environ[size]), here)
-    return _Place(0, 1, None)
+            on_machine = int(os.environ[local]) if local in os.environ else None
+            return _Launch(int(os.environ[rank]), int(os.environ[size]), on_machine)
+    return _Launch(0, 1, None)
 
 
 def _existing() -> Group | None:
@@ -39,43 +39,89 @@ def _existing() -> Group | None:
 
 
 def _position() -> tuple[int, int]:
+    """The rank and the number of ranks: the process group's if there is one, or the launcher's."""
     return ((group := _existing()) and group.position()) or _launched()[:2]
 
 
 def rank() -> int:
-    """This process's number among all ranks, from 0."""
+    """This process's number among all ranks, from 0.
+
+    It is read from the process group or, if there is none yet, from the launcher's environment
+    variables. No other rank needs to call.
+
+    Examples:
+        >>> rank()  # With one rank.
+        0
+    """
     return _position()[0]
 
 
 def world_size() -> int:
-    """The number of ranks."""
+    """The number of ranks, on all machines together.
+
+    It is 1 for a script that was started without a launcher. No other rank needs to call.
+
+    Examples:
+        >>> world_size()  # With one rank.
+        1
+    """
     return _position()[1]
 
 
 def local_rank() -> int:
-    """This process's number among the ranks of its machine. Without a launcher, its rank."""
+    """This process's number among the ranks of its machine, from 0.
+
+    If no launcher has set a local rank, it is the same as `rank()`. No other rank needs to call.
+
+    Examples:
+        >>> f"cuda:{local_rank()}"  # With one rank.
+        'cuda:0'
+    """
     launched = _launched()
     known = launched.local_rank is not None and launched[:2] == _position()
     return (launched.local_rank or 0) if known else rank()
 
 
 def is_distributed() -> bool:
-    """Whether there is more than one rank."""
+    """Whether there is more than one rank.
+
+    No other rank needs to call.
+
+    Examples:
+        >>> is_distributed()  # With one rank.
+        False
+    """
     return world_size() > 1
 
 
 def is_main() -> bool:
-    """Whether this is rank 0."""
+    """Whether this is rank 0.
+
+    Use it for work that should happen once in the whole job. No other rank needs to call.
+
+    Examples:
+        >>> if is_main():
+        ...     print("writing the report")
+        writing the report
+    """
     return rank() == 0
 
 
 def is_node_main() -> bool:
-    """Whether this is the first rank of its machine."""
+    """Whether this is the first rank of its machine.
+
+    Use it for work that should happen once on each machine. No other rank needs to call.
+
+    Examples:
+        >>> if is_node_main():
+        ...     print("copying the data to this machine")
+        copying the data to this machine
+    """
     return local_rank() == 0
 
 
 def group() -> Group:
-    """The user's process group, or else one made now from the launcher's variables."""
+    """The process group. If there is none yet, it is made now, and then all ranks must call."""
     if existing := _existing():
         return existing
     backend = backends.current()
@@ -93,7 +139,7 @@ def group() -> Group:
 
 
 def _find_master() -> None:
-    """`srun` names the nodes, and leaves the address and the port to the program."""
+    """Set MASTER_ADDR and MASTER_PORT under `srun`, which gives only the list of machines."""
     if nodes := os.environ.get("SLURM_STEP_NODELIST"):
         first = re.sub(r"\[(\w+)[^]]*\]", r"\1", nodes).split(",")[0]
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1" if first == nodes else first)
@@ -101,6 +147,6 @@ def _find_master() -> None:
         os.environ.setdefault("MASTER_PORT", str(20000 + (job * 16 + step) % 10000))
     if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
         raise OnwardError(
-            f"This is rank {rank()} of {world_size()}, but nothing says where the ranks meet. "
-            "Set MASTER_ADDR and MASTER_PORT, or launch with `onward run -n N`."
+            f"This is rank {rank()} of {world_size()}, but it has no address at which to find the "
+            "others. Set MASTER_ADDR and MASTER_PORT, or launch with `onward run -n N`."
         )

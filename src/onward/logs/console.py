@@ -9,13 +9,32 @@ _ERASE = "\r\x1b[K"
 _LONGEST_LINE = 1 << 16
 
 
-class _Status:
-    shown = False
-    in_line = False  # Something was printed without its line end, so the line is not ours.
+class _StatusLine:
+    """The last line of the terminal, which shows the progress bar."""
+
+    def __init__(self) -> None:
+        self._shown = False
+        self._mid_line = False  # The script has printed part of a line, which must not be erased.
+
+    def show(self, line: str) -> None:
+        if (line or self._shown) and not self._mid_line:
+            real(sys.stderr).write(_ERASE + line)
+            real(sys.stderr).flush()
+            self._shown = bool(line)
+
+    def write_above(self, stream: TextIO, text: str) -> None:
+        self.show("")
+        stream.write(text)
+        if text and stream.isatty():
+            self._mid_line = not text.endswith("\n")
+            stream.flush()
+
+
+_status_line = _StatusLine()  # A process has one terminal.
 
 
 def real(stream: Any) -> TextIO:
-    """The stream under any `Tap`."""
+    """The underlying stream, with any `Tap` around it removed."""
     while isinstance(stream, Tap):
         stream = stream.stream
     found: TextIO = stream
@@ -24,42 +43,43 @@ def real(stream: Any) -> TextIO:
 
 def write(stream: TextIO, text: str) -> None:
     """Write to the console, above the status line."""
-    show_status("")
-    stream.write(text)
-    if text and stream.isatty():
-        _Status.in_line = not text.endswith("\n")
-        stream.flush()
+    _status_line.write_above(stream, text)
 
 
 def show_status(line: str) -> None:
-    """Replace the status line. Call only if standard error is a terminal."""
-    if (line or _Status.shown) and not _Status.in_line:
-        real(sys.stderr).write(_ERASE + line)
-        real(sys.stderr).flush()
-        _Status.shown = bool(line)
+    """Replace the status line, or erase it with "". Give text only if stderr is a terminal."""
+    _status_line.show(line)
 
 
 class Tap:
-    """Stands in for standard output or error, and hands each finished line to `record`."""
+    """Stands in for standard output or error, and passes each finished line to `record`.
+
+    The text also reaches the underlying `stream` if `shown` is true.
+    """
 
     def __init__(
         self, stream: TextIO, record: Callable[[str], None] | None, *, shown: bool
     ) -> None:
         self.stream = stream
-        self.record = record
-        self.shown = shown
+        self._record = record
+        self._shown = shown
         self._unfinished = ""
 
+    @property
+    def is_recording(self) -> bool:
+        return self._record is not None
+
     def write(self, text: str) -> int:
-        if self.shown:
-            write(self.stream, text)
-        if self.record is not None:
+        if self._shown:
+            _status_line.write_above(self.stream, text)
+        if self._record is not None:
             *lines, rest = (self._unfinished + text).split("\n")
+            # A progress bar redraws its line with "\r". Only the last drawing is recorded.
             if len(rest := rest[rest.rfind("\r", 0, -1) + 1 :]) > _LONGEST_LINE:
                 lines, rest = [*lines, rest], ""
             self._unfinished = rest
-            for line in lines:  # Of a line that a progress bar redrew, only the last state.
-                self.record(line.rstrip("\r").rpartition("\r")[2])
+            for line in lines:
+                self._record(line.rstrip("\r").rpartition("\r")[2])
         return len(text)
 
     def writelines(self, lines: list[str]) -> None:
@@ -68,17 +88,17 @@ class Tap:
     @contextlib.contextmanager
     def showing(self, shown: bool) -> Iterator[None]:
         """Decide for the length of the block whether text reaches the console."""
-        before, self.shown = self.shown, shown
+        before, self._shown = self._shown, shown
         try:
             yield
         finally:
-            self.shown = before
+            self._shown = before
 
     def release(self) -> None:
-        """Become transparent, for those who still hold on to this stream."""
-        if self._unfinished and self.record is not None:
-            self.record(self._unfinished)
-        self.record, self.shown = None, True
+        """Stop recording and pass all text through, for code that still holds this stream."""
+        if self._unfinished and self._record is not None:
+            self._record(self._unfinished)
+        self._record, self._shown = None, True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)

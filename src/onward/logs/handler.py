@@ -1,4 +1,4 @@
-"""Standard `logging` for many ranks."""
+"""The `logging` handler that sends each rank's records to the console and to the log files."""
 
 import datetime
 import logging
@@ -16,16 +16,23 @@ from onward.logs import console
 from onward.logs.upload import Upload
 from onward.user_code import is_library
 
-# Pass one as a record's `extra` to keep it from some places.
-NOT_ON_CONSOLE = {"onward_places": ("main", "own")}
-OWN_FILE_ONLY = {"onward_places": ("own",)}
-_EVERYWHERE = ("console", "main", "own")
+# Where a record can go: the console, `log.txt`, and this rank's `logs/rank-N.txt`.
+_CONSOLE, _MAIN_FILE, _RANK_FILE = "console", "main file", "rank file"
+_EVERYWHERE = (_CONSOLE, _MAIN_FILE, _RANK_FILE)
+_DESTINATIONS = "onward_destinations"
+
+# Pass one of these as a record's `extra` to limit where the record goes.
+NOT_ON_CONSOLE = {_DESTINATIONS: (_MAIN_FILE, _RANK_FILE)}
+OWN_FILE_ONLY = {_DESTINATIONS: (_RANK_FILE,)}
 
 
 class Logs(logging.Handler):
-    """The handler that `setup_logging` puts on the root logger. `undo` takes it all back."""
+    """The handler of a run or of `setup_logging`.
 
-    active: "Logs | None" = None
+    Making one installs it on the root logger, in place of any earlier one. `undo` removes it.
+    """
+
+    active: "Logs | None" = None  # The one that is installed. A process has one root logger.
 
     def __init__(
         self,
@@ -35,17 +42,24 @@ class Logs(logging.Handler):
         printed: bool = False,
         scrub: Callable[[str], str] = str,
     ) -> None:
-        """With `printed`, the files also get what is printed. All text passes through `scrub`."""
+        """Install the handler.
+
+        Args:
+            folder: The folder or URL for the log files, or None to write no files.
+            level: The lowest level that is logged.
+            printed: Whether the files also get everything that is printed, as a run's files do.
+            scrub: Removes secrets from each record, and from each printed line that is stored.
+        """
         if Logs.active is not None:
             Logs.active.undo()
         super().__init__(level)
         self.of_run = printed
         self._scrub = scrub
-        self._rank, self._several = world.rank(), world.is_distributed()
+        self._rank, self._is_distributed = world.rank(), world.is_distributed()
         self._on_console = world.is_node_main()
-        self._owner = os.getpid()
+        self._owner_pid = os.getpid()
         self._upload: Upload | None = None
-        self._files: dict[str, int] = {}
+        self._files: dict[str, int] = {}  # The descriptor of each destination that is a file.
         if folder is not None:
             self._open(os.fspath(folder))
 
@@ -54,7 +68,9 @@ class Logs(logging.Handler):
         self._root_level = root.level
         root.setLevel(level)
         root.handlers.insert(0, self)  # First, so that it can mute the others in time.
-        self._captured = logging._warnings_showwarning is not None  # type: ignore[attr-defined]
+        # `logging` has no public way to ask whether it already captures warnings.
+        earlier_hook = logging._warnings_showwarning  # type: ignore[attr-defined]  # noqa: SLF001
+        self._captured = earlier_hook is not None
         logging.captureWarnings(True)
         self._taps: dict[str, console.Tap] = {}
         if printed or not self._on_console:
@@ -65,19 +81,19 @@ class Logs(logging.Handler):
         at_exit.register(self.undo)
 
     def _open(self, folder: str) -> None:
-        names = {"own": f"logs/rank-{self._rank}.txt", "main": "log.txt"}
-        if "://" in folder:  # A store cannot take two writers of one file.
-            names = names if self._rank == 0 else {"own": names["own"]}
+        names = {_RANK_FILE: f"logs/rank-{self._rank}.txt", _MAIN_FILE: "log.txt"}
+        if "://" in folder:  # A file at a URL can have only one writer, so rank 0 has `log.txt`.
+            names = names if self._rank == 0 else {_RANK_FILE: names[_RANK_FILE]}
             self._upload = Upload(folder, list(names.values()))
         root = self._upload.spool if self._upload else Path(folder).expanduser()
         (root / "logs").mkdir(parents=True, exist_ok=True)
         # Unbuffered appends: a kill loses nothing, and the lines of several ranks do not mix.
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-        self._files = {place: os.open(root / name, flags, 0o666) for place, name in names.items()}
+        self._files = {key: os.open(root / name, flags, 0o666) for key, name in names.items()}
 
     def _tap(self, name: str, shown: bool) -> None:
         def record(line: str) -> None:
-            self._store(time.time(), f"PRINT [rank {self._rank}] {line}", self._rank == 0)
+            self._write_to_files(time.time(), f"PRINT [rank {self._rank}] {line}", self._rank == 0)
 
         self._taps[name] = console.Tap(getattr(sys, name), record, shown=shown)
         setattr(sys, name, self._taps[name])
@@ -89,45 +105,47 @@ class Logs(logging.Handler):
             self.handleError(record)
 
     def _emit(self, record: logging.LogRecord) -> None:
+        # Mute the root logger's other console handlers, which would show each record again.
         for other in logging.getLogger().handlers:
             if other not in self._muted and _console_of(other) is not None:
-                other.addFilter(_nothing)
+                other.addFilter(_reject_all)
                 self._muted.add(other)
         if (
             record.levelno < logging.INFO
             and record.name != "onward"
             and is_library(record.pathname)
         ):
-            return
+            return  # Only the script's debug messages and onward's are wanted.
         shown_on = _already_shown_on(record)
-        if isinstance(shown_on, console.Tap) and shown_on.record is not None:
-            return  # The files have it too, as something printed.
-        places = getattr(record, "onward_places", _EVERYWHERE)
+        if isinstance(shown_on, console.Tap) and shown_on.is_recording:
+            return  # The tap has already written it to the files, as printed text.
+        destinations = getattr(record, _DESTINATIONS, _EVERYWHERE)
         serious = record.levelno >= logging.WARNING
         source, text = f"{record.filename}:{record.lineno} ", self.format(record).rstrip()
         rank = f"[rank {self._rank}] "
-        if "console" in places and shown_on is None and (serious or self._on_console):
+        if _CONSOLE in destinations and shown_on is None and (serious or self._on_console):
             clock = time.strftime("%H:%M:%S", time.localtime(record.created))
-            named = rank if self._several and (serious or self._rank) else ""
+            named = rank if self._is_distributed and (serious or self._rank) else ""
             where = "" if record.name == "onward" else source
             line = self._scrub(f"{clock} {record.levelname} {named}{where}{text}\n")
             console.write(console.real(sys.stderr), line)
-        in_main = "main" in places and (serious or self._rank == 0)
-        self._store(record.created, f"{record.levelname} {rank}{source}{text}", in_main)
+        in_main = _MAIN_FILE in destinations and (serious or self._rank == 0)
+        self._write_to_files(record.created, f"{record.levelname} {rank}{source}{text}", in_main)
 
-    def _store(self, created: float, text: str, in_main: bool) -> None:
+    def _write_to_files(self, created: float, text: str, in_main: bool) -> None:
         moment = datetime.datetime.fromtimestamp(created).astimezone()
         line = f"{moment.isoformat(timespec='milliseconds')} {self._scrub(text)}\n"
-        for place, descriptor in self._files.items():
-            if place == "own" or in_main:
+        for destination, descriptor in self._files.items():
+            if destination == _RANK_FILE or in_main:
                 try:
                     os.write(descriptor, line.encode(errors="backslashreplace"))
-                except OSError:  # A full disk is for the next checkpoint to report, not a print.
+                except OSError:
+                    # A full disk must not make `print` raise. The next checkpoint will report it.
                     continue
 
     def undo(self) -> None:
         """Put logging and the standard streams back as they were, and finish the files."""
-        if Logs.active is not self or os.getpid() != self._owner:
+        if Logs.active is not self or os.getpid() != self._owner_pid:
             return
         Logs.active = None
         at_exit.unregister(self.undo)
@@ -143,13 +161,13 @@ class Logs(logging.Handler):
         root.setLevel(self._root_level)
         logging.captureWarnings(self._captured)
         for other in self._muted:
-            other.removeFilter(_nothing)
+            other.removeFilter(_reject_all)
         files, self._files = self._files, {}
         for descriptor in files.values():
             os.close(descriptor)
 
 
-def _nothing(record: logging.LogRecord) -> bool:
+def _reject_all(record: logging.LogRecord) -> bool:
     return False
 
 
@@ -172,38 +190,9 @@ def _already_shown_on(record: logging.LogRecord) -> Any:
 
 
 def chosen_level(verbose: bool = False) -> int:
+    """DEBUG if `verbose`, or else the level in the LOGLEVEL variable, which defaults to INFO."""
     name = os.environ.get("LOGLEVEL", "").upper() or "INFO"
     level = int(name) if name.isdecimal() else logging.getLevelNamesMapping().get(name)
     if level is None:
         raise OnwardError(f"LOGLEVEL is `{name}`. Set it to DEBUG, INFO, WARNING or ERROR.")
     return logging.DEBUG if verbose else level
-
-
-class Logging:
-    """What `setup_logging` returns. Close it, or use it in `with`, to undo the set-up."""
-
-    def __init__(self, logs: Logs | None) -> None:
-        self._logs = logs
-
-    def close(self) -> None:
-        if self._logs is not None:
-            self._logs.undo()
-
-    def __enter__(self) -> "Logging":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-def setup_logging(dir: str | os.PathLike[str] | None = None, *, verbose: bool = False) -> Logging:
-    """Set up the root logger for one rank or many. No other rank needs to call.
-
-    The console shows the first rank of each machine, and warnings and errors from every rank.
-    `dir`, a folder or an fsspec URL, gets `log.txt` with the same for rank 0, and
-    `logs/rank-N.txt` with all of each rank's messages. What other ranks print goes to their file
-    instead of the console. A second call replaces the first. Inside a run, it changes nothing.
-    """
-    if Logs.active is not None and Logs.active.of_run:
-        return Logging(None)
-    return Logging(Logs(dir, chosen_level(verbose)))

@@ -12,13 +12,15 @@ PERIOD_SECONDS = 10.0
 
 
 class Upload:
-    """They are written to a scratch folder, and sent on from there on a timer."""
+    """Sends log files to a URL. They are written in `spool`, and a thread sends what is new."""
 
     def __init__(self, url: str, names: list[str]) -> None:
-        store = Location(url)
+        location = Location(url)
         self.spool = Path(tempfile.mkdtemp(prefix="onward-logs-"))
-        self._files = {name: GrowingFile(store / name) for name in names}
-        self._earlier: dict[str, int] = {}  # What other processes had written to each before.
+        self._files = {name: GrowingFile(location / name) for name in names}
+        self._earlier: dict[
+            str, int
+        ] = {}  # Each remote file's size before this process added to it.
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="onward-logs", daemon=True)
         self._thread.start()
@@ -28,6 +30,7 @@ class Upload:
             self._send(last=False)
 
     def _send(self, last: bool) -> Exception | None:
+        """Append the new bytes to each remote file. Returns the error, if there was one."""
         try:
             for name, file in self._files.items():
                 earlier = self._earlier.setdefault(name, file.size())
@@ -36,11 +39,13 @@ class Upload:
                     file.append(local.read())
                 if last:
                     file.join_parts()
-        except Exception as error:  # Stores raise errors of their own. The bytes wait in the spool.
+        except Exception as error:
+            # Each remote file system has its own errors. The next call sends these bytes again.
             return error
         return None
 
     def finish(self) -> None:
+        """Send the rest, trying three times. If that fails, the files are left in the spool."""
         self._ended.set()
         self._thread.join()
         error = self._send(last=True) and self._send(last=True) and self._send(last=True)

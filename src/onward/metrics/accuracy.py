@@ -12,10 +12,22 @@ def accuracy(
 ) -> Any:
     """The fraction of targets among the `k` highest logits, from 0 to 1, as a tensor.
 
-    A tuple of `k` gives a tuple. The classes are on the last axis, or on axis 1 as in
-    [N, C, H, W]. `target` holds class numbers, or soft or one-hot labels with their
-    classes last. A tie scores what breaking it at random would on average. A row with NaN is wrong,
-    and an empty batch scores 0. It does not wait for the device.
+    A tie scores what breaking it at random would score on average. A row with NaN counts as wrong,
+    and an empty batch scores 0. It does not wait for the device, and no other rank needs to call.
+
+    Args:
+        logits: A tensor or an array with the classes on its last axis, or on axis 1 as in
+            [N, C, H, W]. There must be two or more classes.
+        target: Class numbers, or soft or one-hot labels with the classes on their last axis.
+        k: How many of the highest logits count as a hit, or a tuple of such numbers.
+        ignore_index: Samples with this target are left out. With None, all samples count.
+
+    Returns:
+        A tensor with one value, or a tuple of them if `k` is a tuple.
+
+    Raises:
+        OnwardError: If the shapes of `logits` and `target` do not fit, if they are not tensors of
+            the same framework, or if `k` is less than 1.
 
     Examples:
         >>> import numpy as np
@@ -43,14 +55,15 @@ def accuracy(
 
     target = target.reshape(shape)
     known = target.clip(0, logits.shape[axis] - 1)
-    own = ops.pick(logits, known, axis)
-    above, level, below = count(logits > own), count(logits == own), count(logits < own)
+    picked = ops.pick(logits, known, axis)  # The logit of each sample's target.
+    above, tied, below = count(logits > picked), count(logits == picked), count(logits < picked)
     counted = count(target != ignore_index if ignore_index is not None else target == target)
-    sound = ops.cast(above + level + below == logits.shape[axis], "float32")  # No NaN.
-    credit = counted * sound * count(known == target)
+    # A NaN is not above, equal to or below anything, so its row does not add up.
+    no_nan = ops.cast(above + tied + below == logits.shape[axis], "float32")
+    credit = counted * no_nan * count(known == target)
     total = counted.sum().clip(1, None)
     scores = [
-        (((top - above) / level.clip(1, None)).clip(0, 1) * credit).sum() / total for top in tops
+        (((top - above) / tied.clip(1, None)).clip(0, 1) * credit).sum() / total for top in tops
     ]
     return tuple(scores) if isinstance(k, Sequence) else scores[0]
 
@@ -62,7 +75,7 @@ def _class_numbers(ops: Any, logits: Any, target: Any) -> tuple[int, Any]:
     if given == full and last > 2:
         raise OnwardError(
             f"A target of shape {given} could have its classes on axis 1 or last. "
-            "Take its `argmax`."
+            "Pass its `argmax` over the classes instead."
         )
     if full and full[-1] > 1 and given == full and last:
         return last, ops.cast(target, "float32").argmax(last)
@@ -72,5 +85,6 @@ def _class_numbers(ops: Any, logits: Any, target: Any) -> tuple[int, Any]:
             return axis, ops.cast(target, "int64")
     raise OnwardError(
         f"Logits of shape {full} do not fit a target of shape {given}. Logits are [N, ..., C] or "
-        "[N, C, ...] with two or more classes; for one logit a sample, compare it with 0 instead."
+        "[N, C, ...] with two or more classes. If each sample has a single logit, compare that "
+        "logit with 0 instead."
     )

@@ -12,7 +12,10 @@ Declared = Mapping[str, str | None] | Iterable[str] | None
 
 
 class Columns:
-    """The names to show first and their formats. Without any, all names show in their own order."""
+    """The declared columns: the names to show first, and the format of each, such as `.4f`.
+
+    Other names follow in the order in which they were logged.
+    """
 
     def __init__(self, declared: Declared = None) -> None:
         given = declared if isinstance(declared, Mapping) else dict.fromkeys(declared or ())
@@ -20,10 +23,13 @@ class Columns:
         self._reported: set[str] = set()
         for name, spec in self._specs.items():
             if all(_formatted(example, spec) is None for example in (1.0, 1, "")):
-                raise OnwardError(f"`{spec}`, the format of `{name}`, is not one like `.4f`.")
+                raise OnwardError(
+                    f"The column `{name}` has the format `{spec}`, which Python does not accept. "
+                    "Use a format such as `.4f` or `d`."
+                )
 
     def check(self, names: Iterable[str]) -> None:
-        """Say once which names were not declared, and which were declared and not logged."""
+        """Warn once about each name that is logged but not declared, or declared but not logged."""
         logged = dict.fromkeys(names if self._specs else ())
         for these, those, problem in (
             (logged, self._specs, "logged, but not declared as a column"),
@@ -39,6 +45,7 @@ class Columns:
 
     def _text(self, name: str, value: Any) -> str:
         text = _formatted(value, self._specs[name]) if self._specs.get(name) else None
+        # Fall back if the format fails, or if it would show a value such as 1e-07 as 0.00.
         if text is None or (value and not text.strip("0.+-% ")):
             return f"{value:.5g}" if type(value) is float else _printable(str(value))
         return text
@@ -52,5 +59,5 @@ def _formatted(value: Any, spec: str) -> str | None:
 
 
 def _printable(text: str) -> str:
-    """Logged text stays on its line, and cannot drive the terminal."""
+    """Escape line breaks and control codes, so that logged text cannot disturb the terminal."""
     return text if text.isprintable() else repr(text)

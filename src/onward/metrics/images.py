@@ -14,6 +14,7 @@ from onward.files import replacing
 
 
 def write_image(media: Path, name: str, step: int, image: Any) -> None:
+    """Write a tensor, a Pillow image or a Matplotlib figure as `media/NAME/step-N.png`."""
     from PIL import Image
 
     folder = media / (re.sub(r"[^\w-]+", "_", name) or "_")
@@ -22,7 +23,8 @@ def write_image(media: Path, name: str, step: int, image: Any) -> None:
         image = Image.fromarray(_pixels(array, name))
     elif not isinstance(image, Image.Image) and not hasattr(image, "savefig"):
         raise OnwardError(
-            f"`{name}` is a {type(image).__name__}, not a tensor, an image or a figure."
+            f"`{name}` is a {type(image).__name__}. `log_image` takes a tensor, an array, a Pillow "
+            "image or a Matplotlib figure."
         )
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / f"step-{step:08d}.png") as draft:
@@ -30,6 +32,10 @@ def write_image(media: Path, name: str, step: int, image: Any) -> None:
 
 
 def _pixels(array: Array, name: str) -> Array:
+    """One picture as uint8, with a batch laid out in a grid.
+
+    Values from 0 to 1 keep their brightness. If any lie outside, the range is stretched to fit.
+    """
     shape = array.shape
     batch: Any = array[None, None] if array.ndim == 2 else array[None] if array.ndim == 3 else array
     if batch.ndim == 4 and batch.shape[1] in (1, 3, 4):

@@ -12,7 +12,8 @@ from onward.metrics import values
 class Meter:
     """A weighted mean of numbers or one-element tensors, summed in 64 bits.
 
-    It keeps no graph, uses bounded memory, and waits for the device only when it is read.
+    It keeps no autograd graph, uses bounded memory, and waits for the device only when it is read.
+    Each rank has its own meter, and only `over_ranks` needs the other ranks to call.
 
     Examples:
         >>> meter = Meter()
@@ -26,14 +27,42 @@ class Meter:
         self.reset()
 
     def reset(self) -> None:
+        """Forget all values.
+
+        Examples:
+            >>> meter = Meter()
+            >>> meter.update(2.0)
+            >>> meter.reset()
+            >>> meter.count
+            0
+        """
         self._sum: Any = 0.0
         self._count: Any = 0
 
     def update(self, value: Any, n: Any = 1) -> None:
-        """`value` is the mean of `n` samples. With `n` of 0 it is left out, NaN or not."""
+        """Add the mean of `n` samples. It does not wait for the device.
+
+        Args:
+            value: A number or a one-element tensor.
+            n: The number of samples that `value` is the mean of, as a number or a one-element
+                tensor. If it is 0, `value` is left out, even if it is NaN.
+
+        Raises:
+            OnwardError: If `value` or `n` is not a single real number, or if `n` is a negative
+                number.
+
+        Examples:
+            >>> meter = Meter()
+            >>> meter.update(0.5, n=32)
+            >>> meter.update(float("nan"), n=0)
+            >>> meter.mean
+            0.5
+        """
         value, n = values.hold(value, "value"), values.hold(n, "n")
         if type(value) is str or type(n) is str or (type(n) in values.PLAIN and not n >= 0):
-            raise OnwardError(f"A meter takes a number and a count, not {value!r} and {n!r}.")
+            raise OnwardError(
+                f"`Meter.update` takes a number and a count of 0 or more, not {value!r} and {n!r}."
+            )
         if type(value) in values.PLAIN and type(n) in values.PLAIN:
             term: Any = value * n if n else 0.0
         else:
@@ -45,28 +74,62 @@ class Meter:
 
     @property
     def sum(self) -> float:
+        """The sum of `value * n` over all updates."""
         return float(self._sum if type(self._sum) in values.PLAIN else self._sum.item())
 
     @property
     def count(self) -> float:
+        """The sum of `n` over all updates. It is an `int` if it is a whole number."""
         count = float(self._count if type(self._count) in values.PLAIN else self._count.item())
         return int(count) if count.is_integer() else count
 
     @property
     def mean(self) -> float:
-        """NaN while the count is 0."""
+        """`sum / count`, or NaN while the count is 0."""
         return self.sum / count if (count := self.count) else math.nan
 
     def over_ranks(self) -> "Meter":
-        """A new meter that holds what all ranks' meters hold. All ranks must call."""
+        """Combine the meters of all ranks. All ranks must call.
+
+        Returns:
+            A new meter with the sums and counts of all ranks. This meter is unchanged.
+
+        Examples:
+            >>> meter = Meter()
+            >>> meter.update(0.25, n=8)
+            >>> meter.over_ranks()  # With one rank.
+            Meter(mean=0.25, count=8)
+        """
         whole = Meter()
         whole.load_state_dict(reduce.sum(self.state_dict()))
         return whole
 
     def state_dict(self) -> dict[str, float]:
+        """The meter's state, which lets `run.track` save it.
+
+        Returns:
+            The sum and the count, as plain numbers.
+
+        Examples:
+            >>> meter = Meter()
+            >>> meter.update(2.0, n=3)
+            >>> meter.state_dict()
+            {'sum': 6.0, 'count': 3}
+        """
         return {"sum": self.sum, "count": self.count}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
+        """Replace the meter's state.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Examples:
+            >>> meter = Meter()
+            >>> meter.load_state_dict({"sum": 6.0, "count": 3})
+            >>> meter.mean
+            2.0
+        """
         self._sum, self._count = state["sum"], state["count"]
 
     def __repr__(self) -> str:
@@ -74,6 +137,7 @@ class Meter:
 
 
 def _wide(held: Any) -> Any:
+    """A tensor as float64, or as float32 on Apple's MPS, which has no float64."""
     ops = backends.tensors_of(held)
     if ops is None:
         return held

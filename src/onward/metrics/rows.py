@@ -17,15 +17,16 @@ _ENCODER = msgspec.json.Encoder()
 
 
 def spelt(value: Any) -> Any:
-    """A logged value as JSON can hold it."""
+    """A logged value in a form that JSON can hold: NaN and the infinities become text."""
     if type(value) is float and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     return value.encode(errors="backslashreplace").decode() if type(value) is str else value
 
 
 def encode_rows(rows: list[Row]) -> tuple[bytes, bool]:
-    """The lines, and whether they may hold a value that is not finite."""
+    """The rows as JSON lines, and whether they may hold a value that is not finite."""
     try:
+        # msgspec writes NaN and the infinities as null. Without a null, the rows need no change.
         if b"null" not in (lines := _ENCODER.encode_lines(rows)):
             return lines, False
     except UnicodeEncodeError:
@@ -34,12 +35,12 @@ def encode_rows(rows: list[Row]) -> tuple[bytes, bool]:
 
 
 def decode_rows(content: bytes, source: object) -> list[Row]:
-    """A last line that is still being written is left out."""
+    """The rows in `content`, less a last line that is unfinished. `source` is for messages."""
     whole = memoryview(content)[: content.rfind(b"\n") + 1]
     try:
         rows: list[Row] = msgspec.json.Decoder(dict).decode_lines(whole)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise OnwardError(f"{source} is damaged: {error}. Remove the line there.") from None
+        raise OnwardError(f"{source} is damaged: {error}. Remove the damaged line.") from None
     if b'NaN"' in content or b'Infinity"' in content:
         for row in rows:
             row.update(
@@ -49,7 +50,10 @@ def decode_rows(content: bytes, source: object) -> list[Row]:
 
 
 def cut_back(path: Path, size: int | None = None) -> int:
-    """Cut the file to its whole lines within `size` bytes, reading only its end. Give its size."""
+    """Cut the file after the last whole line within its first `size` bytes, and return its size.
+
+    Without `size`, only an unfinished last line is cut. It reads only the bytes near the cut.
+    """
     with path.open("a+b") as file:
         end = file.seek(0, os.SEEK_END)
         keep = end if size is None else min(size, end)

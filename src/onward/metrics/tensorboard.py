@@ -9,7 +9,7 @@ from onward.errors import OnwardError
 
 class TensorBoard:
     def __init__(self, folder: Path, first_step: int) -> None:
-        """What earlier attempts wrote from `first_step` on is taken back."""
+        """TensorBoard will hide what earlier attempts wrote for `first_step` and later steps."""
         try:
             from tensorboardX.event_file_writer import EventsWriter
             from tensorboardX.proto import event_pb2
@@ -17,7 +17,8 @@ class TensorBoard:
             raise OnwardError("The `tensorboard` setting needs tensorboardX. Install it.") from None
         folder.mkdir(exist_ok=True)
         self._event = event_pb2.Event
-        # Not the usual writer, whose queue would lose in a kill what a checkpoint already covers.
+        # `SummaryWriter` queues its events, so a kill could lose those of steps that a checkpoint
+        # already covers. This writer has no queue.
         self._file = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
         # TensorBoard ignores the first START that it reads, so every attempt writes one.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)

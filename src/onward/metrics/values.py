@@ -13,7 +13,11 @@ PLAIN = frozenset((float, int, bool, str))
 
 
 def hold(value: Any, name: str) -> Any:
-    """A number or text. For a tensor on a device, a copy that `read` turns into a number."""
+    """`value` as a plain number or text. `name` is for messages.
+
+    Reading a tensor on a device would wait for that device. Such a tensor is copied instead, and
+    `read` turns the copy into a number later.
+    """
     if type(value) in PLAIN:
         return value
     if ops := backends.tensors_of(value):
@@ -35,13 +39,17 @@ def hold(value: Any, name: str) -> Any:
 
 
 def read(held: list[Any]) -> list[Any]:
-    """The numbers in copies that `hold` gave. This waits for the device."""
+    """Turn the tensor copies that `hold` gave into numbers. This waits for the device."""
     ops = backends.tensors_of(held[0]) if held else None
     return ops.numbers(held) if ops else held
 
 
 def mean(weighted: Iterable[tuple[float, Any]]) -> Any:
-    """Of (weight, value) pairs, in their order. Equal values, or text, give the first."""
+    """The weighted mean of (weight, value) pairs, added in their order.
+
+    Pairs of weight 0 are left out, and the result is None if no pair is left. If the values are all
+    equal, or if any of them is text, the result is the first value.
+    """
     pairs = [(weight, value) for weight, value in weighted if weight]
     if not pairs:
         return None

@@ -11,7 +11,8 @@ import numpy as np
 import xxhash
 
 from onward import backends, user_code
-from onward.checkpoints.shards import own_part
+from onward.checkpoints.kinds import kind_of, members, weights_of
+from onward.checkpoints.shards import local_shard
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tracked import Tracked, kind_of, members, weights_of
 from onward.data.loader import Loader, reader_of
@@ -50,7 +51,7 @@ class _Surveyor:
         self._seen.add(id(value))
         kind = kind_of(value)
         if ops := backends.tensors_of(value):
-            flat = ops.to_numpy(own_part(value)).reshape(-1)
+            flat = ops.to_numpy(local_shard(value)).reshape(-1)
             sample = flat[:: len(flat) // _VALUES + 1]
             self.found[name] = "tensor", xxhash.xxh3_64_hexdigest(sample.tobytes())
         elif isinstance(value, Loader):

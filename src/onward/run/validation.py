@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from onward.checkpoints.shards import own_part
-from onward.checkpoints.tracked import Tracked, identity_of, members, weights_of
+from onward.checkpoints.kinds import identity_of, members, weights_of
+from onward.checkpoints.shards import local_shard
+from onward.checkpoints.tracked import Tracked
 from onward.dist import collectives, world
 from onward.errors import OnwardError
 from onward.run.context import Context

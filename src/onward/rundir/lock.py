@@ -1,8 +1,11 @@
 """One writer for a run folder.
 
-A kernel lock refuses a second job at once, and dies with its holder. On a network disk it may be
-known to one machine only, so the holder also writes its name in a file, and keeps touching that.
-The name stays there afterwards, for a job that was frozen meanwhile to find that it was replaced.
+A kernel lock refuses a second job at once, and is freed when its holder dies. But on a network
+disk, a kernel lock may be visible to one machine only. So the holder also writes its name in the
+holder file, and touches that file every two seconds as a heartbeat.
+
+The name stays in the file after the lock is released. A job that was frozen for a while can then
+see that another job replaced it, even if that job has already ended.
 """
 
 import contextlib
@@ -15,54 +18,75 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+
+import msgspec
 
 from onward.errors import OnwardError
 
 KERNEL_LOCK = ".lock"
 HOLDER = ".holder"
 BEAT_SECONDS = 2.0
-SILENCE_SECONDS = 15.0  # A holder that has been silent for this long is dead.
+SILENCE_SECONDS = 15.0  # A holder that has been silent for this long counts as dead.
 
 
-def _last_to_take(folder: Path) -> dict[str, Any] | None:
+class _Holder(msgspec.Struct, frozen=True):
+    """The content of the holder file. The fields' names are stored keys."""
+
+    host: str
+    pid: int
+    token: str  # Tells apart two locks with the same host and pid.
+    holds: bool  # False once the lock has been released.
+
+
+class _Heartbeat(NamedTuple):
+    holder: _Holder
+    at: float  # When the holder file was last touched, by the clock of its disk.
+
+
+def _last_heartbeat(folder: Path) -> _Heartbeat | None:
+    """The heartbeat of the job that took the folder last, even if that job has released it."""
     try:
-        with (folder / HOLDER).open("rb") as file:  # On NFS, opening is what refreshes the time.
-            return {**json.load(file), "seen": os.fstat(file.fileno()).st_mtime}
-    except (OSError, ValueError):
+        with (folder / HOLDER).open("rb") as file:  # NFS refreshes a file's time when it is opened.
+            holder = msgspec.convert(json.load(file), _Holder)
+            return _Heartbeat(holder, os.fstat(file.fileno()).st_mtime)
+    except (OSError, ValueError, msgspec.ValidationError):
         return None
 
 
-def holder_of(folder: Path) -> dict[str, Any] | None:
-    """The job that took the folder and has not let go. It may be dead."""
-    last = _last_to_take(folder)
-    return last if last is not None and last["holds"] else None
+def _holders_heartbeat(folder: Path) -> _Heartbeat | None:
+    """The heartbeat of the job that took the folder and has not released it. It may be dead."""
+    last = _last_heartbeat(folder)
+    return last if last is not None and last.holder.holds else None
 
 
 def is_held(folder: Path) -> bool:
-    """Whether a job seems to be running there. It takes no lock and does not wait."""
-    holder = holder_of(folder)
-    if holder is None or time.time() - holder["seen"] > 4 * SILENCE_SECONDS:
+    """Whether a job seems to be running in the folder. It takes no lock and does not wait."""
+    beat = _holders_heartbeat(folder)
+    if beat is None or time.time() - beat.at > 4 * SILENCE_SECONDS:
         return False
-    if holder["host"] == socket.gethostname() and sys.platform == "linux":
+    if beat.holder.host == socket.gethostname() and sys.platform == "linux":
         with contextlib.suppress(OSError):
-            return Path(f"/proc/{holder['pid']}/stat").read_text().rpartition(") ")[2][:1] != "Z"
+            state = Path(f"/proc/{beat.holder.pid}/stat").read_text().rpartition(") ")[2][:1]
+            return state != "Z"  # A zombie has ended, although it still has its pid.
         return False
     return True
 
 
 class Lock:
+    """Making one takes the folder, or raises `OnwardError` if a live job holds it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._lost: OnwardError | None = None
-        self._own = {"host": socket.gethostname(), "pid": os.getpid(), "token": uuid.uuid4().hex}
+        self._holder = _Holder(socket.gethostname(), os.getpid(), uuid.uuid4().hex, holds=True)
         self._released = threading.Event()
         self._guard = threading.Lock()
         folder.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(folder / KERNEL_LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            self._wait_out(self._lock_in_kernel())
-            self._sign(holds=True)
+            self._wait_for_silence(self._lock_in_kernel())
+            self._write_holder(holds=True)
         except BaseException:
             os.close(self._descriptor)
             raise
@@ -70,6 +94,7 @@ class Lock:
         self._beating.start()
 
     def _lock_in_kernel(self) -> bool:
+        """Take the kernel lock. Returns False if the system or the disk has no such locks."""
         if sys.platform == "win32":
             return False
         import fcntl
@@ -80,49 +105,54 @@ class Lock:
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EAGAIN):
                 return False  # This file system has no locks.
-            for _ in range(40):  # The winner of a tie may not have signed yet.
+            for _ in range(40):  # The winner of a tie may not have written its name yet.
                 if is_held(self.folder):
                     break
                 time.sleep(0.05)
-            raise self._in_use(holder_of(self.folder)) from None
+            raise self._in_use(_holders_heartbeat(self.folder)) from None
         return True
 
-    def _wait_out(self, locked: bool) -> None:
-        """Watchdog for a holder whom the kernel cannot see. Clocks differ, so only change counts."""
-        first = holder_of(self.folder)
-        if first is None or (locked and first["host"] == self._own["host"]):
+    def _wait_for_silence(self, locked: bool) -> None:
+        """Make sure that a holder that the kernel lock does not cover is dead, or else raise.
+
+        The machines' clocks may differ, so this watches for the heartbeat to change. It trusts the
+        heartbeat's age only if that is over ten minutes.
+        """
+        first = _holders_heartbeat(self.folder)
+        if first is None or (locked and first.holder.host == self._holder.host):
             return
-        if time.time() - first["seen"] > 40 * SILENCE_SECONDS:
+        if time.time() - first.at > 40 * SILENCE_SECONDS:
             return
         until = time.monotonic() + SILENCE_SECONDS
-        while time.monotonic() < until and (latest := holder_of(self.folder)):
+        while time.monotonic() < until and (latest := _holders_heartbeat(self.folder)):
             if latest != first:
                 raise self._in_use(latest)
             time.sleep(0.1)
 
-    def _in_use(self, holder: dict[str, Any] | None) -> OnwardError:
+    def _in_use(self, beat: _Heartbeat | None) -> OnwardError:
         who = "another process"
-        if holder is not None:
-            ago = max(0, time.time() - holder["seen"])
-            who = f"process {holder['pid']} on {holder['host']}, last seen {ago:.0f} s ago"
+        if beat is not None:
+            ago = max(0, time.time() - beat.at)
+            who = f"process {beat.holder.pid} on {beat.holder.host}, last seen {ago:.0f} s ago"
         return OnwardError(
             f"{self.folder} is in use by {who}.\nStop that job, "
             "or choose another folder with --dir."
         )
 
-    def _sign(self, *, holds: bool) -> None:
-        draft = self.folder / f"{HOLDER}.{self._own['host']}"
-        draft.write_text(json.dumps({**self._own, "holds": holds}))
+    def _write_holder(self, *, holds: bool) -> None:
+        holder = msgspec.structs.replace(self._holder, holds=holds)
+        draft = self.folder / f"{HOLDER}.{holder.host}"
+        draft.write_text(json.dumps(msgspec.structs.asdict(holder)))
         draft.replace(self.folder / HOLDER)
 
     def check(self) -> None:
-        """Raise if another job has taken the folder, as it may while this one is frozen."""
-        last = _last_to_take(self.folder)
-        if self._lost is None and last is not None and last["token"] != self._own["token"]:
+        """Raise if another job has taken the folder, which can happen while this job is frozen."""
+        last = _last_heartbeat(self.folder)
+        if self._lost is None and last is not None and last.holder.token != self._holder.token:
             self._lost = OnwardError(
-                f"Process {last['pid']} on {last['host']} took over {self.folder} while this job "
-                "gave no sign of life, so this one writes no more checkpoints or metrics. When "
-                "that job has ended, the same command continues the run."
+                f"Process {last.holder.pid} on {last.holder.host} took over {self.folder} while "
+                "this job gave no sign of life, so this job writes no more checkpoints or metrics. "
+                "When the other job has ended, the same command continues the run."
             )
         if self._lost is not None:
             raise self._lost
@@ -131,10 +161,12 @@ class Lock:
         while not self._released.wait(BEAT_SECONDS):
             with contextlib.suppress(OSError, OnwardError):
                 self.check()
-                # Not the name again: frozen just here, this job would overwrite its successor's.
+                # Only touch the file. If this job wrote its name again, and had been frozen right
+                # after the check, it would overwrite the name of the job that replaced it.
                 os.utime(self.folder / HOLDER)
 
     def release(self) -> None:
+        """Free the folder. Any thread may call this, and a second call does nothing."""
         with self._guard:
             if self._released.is_set():
                 return
@@ -142,5 +174,5 @@ class Lock:
             self._beating.join()
             with contextlib.suppress(OSError, OnwardError):
                 self.check()
-                self._sign(holds=False)
+                self._write_holder(holds=False)
             os.close(self._descriptor)

@@ -13,6 +13,7 @@ _LARGEST_DIFF = 4 << 20
 
 
 def _git(*arguments: str) -> str | None:
+    """The output of a git command, or None if git is missing, fails or takes too long."""
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *arguments],
@@ -28,7 +29,7 @@ def _git(*arguments: str) -> str | None:
 
 
 def _replace(path: Path, text: str, folder: Path, attempt: int) -> None:
-    """What earlier attempts had is kept in `code/`, if it differs."""
+    """Write `text` to `path`. If earlier attempts had another text, keep that one in `code/`."""
     (folder / "code").mkdir(exist_ok=True)
     if path.exists() and (old := path.read_text("utf-8", errors="replace")) != text:
         files.write_text(
@@ -38,7 +39,7 @@ def _replace(path: Path, text: str, folder: Path, attempt: int) -> None:
 
 
 def record_inputs(folder: Path, attempt: int, configs: dict[str, str], secrets: Secrets) -> None:
-    """The script, and the text of each config file by its name."""
+    """Copy the script and the configs into the run's folder. `configs` maps file names to text."""
     for name, text in configs.items():
         _replace(folder / name, text, folder, attempt)
     script = user_code.script()
@@ -48,15 +49,16 @@ def record_inputs(folder: Path, attempt: int, configs: dict[str, str], secrets: 
 
 
 def record_git(folder: Path, attempt: int, secrets: Secrets) -> str | None:
-    """Write the uncommitted diff, and give the commit if there is one."""
+    """Write the uncommitted diff to `code/`, and return the commit. None outside a repository."""
     commit = _git("rev-parse", "--verify", "HEAD")
     if diff := commit and _git("diff", "HEAD", "--no-color", "--no-ext-diff", "--no-textconv"):
         kept, size = [], 0
+        # The smallest files' sections come first, so that the size limit drops the largest.
         for section in sorted(re.split(r"(?m)^(?=diff --git )", diff), key=len):
             title = section.partition("\n")[0]
             if (size := size + len(section)) > _LARGEST_DIFF:
                 section = f"# Left out for its size: {title}\n"
-            # A config's old lines may hold secrets that the run never saw.
+            # The removed lines of a config may hold secrets that the run never loaded.
             is_config = title.lower().endswith((*SUFFIXES, ".env"))
             kept.append(secrets.scrub_assignments(section, source=not is_config))
         files.write_text(folder / "code" / f"attempt-{attempt}.diff", "".join(kept))

@@ -1,0 +1,73 @@
+"""What kind of object a tracked one is, and how to read and write its state.
+
+The kinds are "model", "optimizer", "scheduler" and "generator", then "object" for anything else
+that has a `state_dict`, and "values" for tensors and containers. Manifests store these names.
+
+To support a new kind of object, add a case to `state_access`, or to a backend's `training` module
+if the object belongs to a framework.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onward import backends
+from onward.checkpoints import shards
+
+_PLAIN_TYPES = (type(None), int, float, str, bool, dict, list)
+
+
+class StateAccess(NamedTuple):
+    """An object's kind, and the two functions that read and write its state."""
+
+    kind: str
+    get: Callable[[], Any]
+    put: Callable[[Any], Any]
+
+
+def state_access(obj: Any) -> StateAccess | None:
+    """How to reach the state of `obj`. None for a tensor, a container or a plain value."""
+    if type(obj) in _PLAIN_TYPES or backends.tensors_of(obj):
+        return None
+    if backend := backends.owner_of(obj):
+        ops = backend.training
+        return StateAccess(ops.kind(obj) or "", lambda: ops.state(obj), lambda s: ops.load(obj, s))
+    if isinstance(obj, np.random.Generator):
+        bits = obj.bit_generator
+        return StateAccess("generator", lambda: bits.state, lambda s: setattr(bits, "state", s))
+    if isinstance(obj, np.random.RandomState):
+        return StateAccess("generator", obj.get_state, obj.set_state)
+    if isinstance(obj, random.Random):
+        return StateAccess("generator", obj.getstate, obj.setstate)
+    put = getattr(obj, "load_state_dict", None) or getattr(obj, "set_state_dict", None)
+    if hasattr(obj, "state_dict") and put:
+        return StateAccess("object", obj.state_dict, put)
+    return None
+
+
+def kind_of(obj: Any) -> str:
+    return access.kind if (access := state_access(obj)) else "values"
+
+
+def members(obj: Any, kind: str) -> Iterator[Any]:
+    """`obj` itself if it is of this kind, or else all such objects in its dicts and lists."""
+    if kind_of(obj) == kind:
+        yield obj
+    elif isinstance(obj, dict | list | tuple):
+        for item in obj.values() if isinstance(obj, dict) else obj:
+            yield from members(item, kind)
+
+
+def weights_of(holder: Any) -> list[Any]:
+    """The parameters of a model, or those that an optimizer updates."""
+    training: Any = getattr(backends.owner_of(holder), "training", None)
+    is_model = training.kind(holder) == "model"
+    return list(training.parameters(holder).values() if is_model else training.optimized(holder))
+
+
+def identity_of(tensor: Any) -> Any:
+    """A hashable value that is equal for two tensors if they are the same memory."""
+    ops: Any = backends.tensors_of(tensor)
+    return ops.identity(shards.local_shard(tensor))

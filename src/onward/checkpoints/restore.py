@@ -1,0 +1,186 @@
+"""Putting saved state back into live objects, in place.
+
+The script holds references to its models, tensors and containers. So wherever it is possible, a
+restore writes into the existing object and does not replace it.
+"""
+
+import collections
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from onward import backends
+from onward.backends.protocol import Tensors
+from onward.checkpoints import gradients, hyperparameters, shards
+from onward.checkpoints.kinds import StateAccess, identity_of, kind_of, state_access, weights_of
+from onward.checkpoints.tensor_file import TensorFile
+from onward.checkpoints.tree import Inner
+from onward.errors import CheckpointError, OnwardError, listed
+
+logger = logging.getLogger("onward")
+
+_ANOTHER_OBJECT = 0  # Stands in for a saved tensor's `id`, which is never 0.
+
+
+class Restore:
+    """One restore of one tracked object. Make it, call `run` once, and drop it."""
+
+    def __init__(
+        self,
+        obj: Any,
+        files: list[TensorFile],
+        *,
+        is_sharded: bool,
+        declared: hyperparameters.Cache,
+        shared: Iterable[Any],
+    ) -> None:
+        """`shared` has the `identity_of` each tensor in `obj` that another object holds too."""
+        self._root, self._files, self._declared = obj, files, declared
+        self._is_sharded, self._was_sharded = is_sharded, files[0].is_sharded
+        # For the memory of each live tensor, the `id` of the saved tensor that may write to it.
+        self._writers: dict[Any, int] = dict.fromkeys(shared, _ANOTHER_OBJECT)
+
+    def run(self, name: str, device: Any) -> None:
+        """`name` is for messages. New tensors go to `device` if they were saved from a device."""
+        root = self._root
+        # Models and shards copy their values out of the mapped file. Any other object may keep
+        # the tensors that it is given, so it must get copies.
+        copy = kind_of(root) != "model" and not self._is_sharded
+        backend = backends.owner_of(root)
+        ops = backend.tensors if backend else backends.current_tensors()
+        state = shards.state_of(self._files, ops, copy=copy, device=device if copy else None)
+        if self._value(root, Inner(state) if state_access(root) else state, name) is not root:
+            raise CheckpointError(
+                f"`{name}` is {_described(root)}, but the checkpoint has {_described(state)} "
+                "under that name. Track each object under the name that it was saved with."
+            )
+
+    def _value(self, live: Any, saved: Any, name: str) -> Any:
+        """`live` with the saved content if it can take that content, or else its replacement."""
+        if isinstance(saved, shards.ShardedTensor) or (
+            self._is_sharded and backends.tensors_of(saved)
+        ):
+            saved = shards.fitted(saved, live)
+        if isinstance(saved, Inner):
+            self._object(live, saved.state, name)
+            return live
+        if (ops := backends.tensors_of(saved)) and backends.tensors_of(live) is ops:
+            return self._tensor(live, saved, ops)
+        if isinstance(saved, dict):
+            return self._dict(live, saved, name)
+        if type(saved) in (list, tuple):
+            return self._sequence(live, saved, name)
+        if isinstance(saved, set | collections.deque) and isinstance(live, type(saved)):
+            live.clear()
+            (live.update if isinstance(live, set) else live.extend)(saved)
+            return live
+        return saved
+
+    def _tensor(self, live: Any, saved: Any, ops: Tensors) -> Any:
+        if (tuple(live.shape), ops.dtype(live)) != (tuple(saved.shape), ops.dtype(saved)):
+            return saved
+        # Two entries may share memory now although they were apart when they were saved, such as
+        # a model and `best = model.state_dict()`. A write to one would overwrite the other.
+        replaceable = live is not self._root and not _is_parameter(live)
+        if replaceable and self._writers.setdefault(identity_of(live), id(saved)) != id(saved):
+            return saved
+        ops.assign([live], [saved])
+        return live
+
+    def _dict(self, live: Any, saved: dict[Any, Any], name: str) -> Any:
+        target, existing = (live, live) if isinstance(live, dict) else (saved, {})
+        items = {
+            key: self._value(existing.get(key), item, f"{name}.{key}")
+            for key, item in saved.items()
+        }
+        target.clear()
+        for key, item in items.items():  # Not `update`, which has another meaning for a Counter.
+            target[key] = item
+        return target
+
+    def _sequence(self, live: Any, saved: Any, name: str) -> Any:
+        existing = dict(enumerate(live)) if isinstance(live, list | tuple) else {}
+        items = [self._value(existing.get(i), item, f"{name}.{i}") for i, item in enumerate(saved)]
+        if not isinstance(live, list) or type(saved) is tuple:
+            return type(saved)(items)
+        live[:] = items
+        return live
+
+    def _object(self, obj: Any, state: Any, name: str) -> None:
+        """Load the state of a model, an optimizer or anything else that `state_access` knows."""
+        access = state_access(obj)
+        if access is None:
+            raise CheckpointError(
+                f"The checkpoint has the state of an object at `{name}`, but the script has no "
+                "such object there. Make that object before `track`."
+            )
+        if access.kind == "model":
+            _check_model_fits(obj, access.get(), state, name)
+        try:
+            if access.kind == "optimizer":
+                gradients.put_back(obj, state)
+            if access.kind in ("optimizer", "scheduler"):
+                declared = hyperparameters.declared(obj, access.get, self._declared)
+                for change in hyperparameters.carry_over(state, declared):
+                    logger.info("`%s`: %s", name, change)
+            access.put(self._resharded(obj, access, state))
+        except (ValueError, KeyError, RuntimeError, TypeError, OnwardError) as error:
+            raise CheckpointError(f"`{name}` does not fit the checkpoint: {error}") from error
+
+    def _resharded(self, obj: Any, access: StateAccess, state: Any) -> Any:
+        """`state`, with each tensor sharded or whole as the live object needs it."""
+        if access.kind == "optimizer" and "state" in state:
+            # A new optimizer has no moments yet. They are sharded as their parameters are.
+            like = {"state": dict(enumerate(weights_of(obj)))}
+            return shards.all_fitted(state, like, copy=self._is_sharded)
+        if self._is_sharded or self._was_sharded:
+            return shards.all_fitted(state, access.get(), copy=access.kind != "model")
+        return state
+
+
+def _check_model_fits(model: Any, live: Mapping[str, Any], saved: Any, name: str) -> None:
+    if not mismatches(live, saved):
+        return
+    # Only a parameter's shape must match. Each layer decides whether to accept a buffer of another
+    # shape, because quantization observers resize theirs.
+    parameters = backends.owner_of_model(model, "track").training.parameters(model)
+    if problems := "; ".join(mismatches(live, saved, shaped=parameters)):
+        raise CheckpointError(f"`{name}` does not fit the checkpoint: {problems}.")
+
+
+def _is_parameter(tensor: Any) -> bool:
+    return bool(getattr(tensor, "requires_grad", False))
+
+
+def _described(value: Any) -> str:
+    if ops := backends.tensors_of(value):
+        return f"a {ops.dtype(value)} tensor of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def mismatches(
+    live: Mapping[str, Any], saved: Any, shaped: Iterable[str] | None = None
+) -> list[str]:
+    """How the keys and shapes of a model's `live` state differ from the saved ones, for a message.
+
+    If `shaped` is given, only the shapes under those keys are compared.
+    """
+    if not isinstance(saved, Mapping):
+        return [f"the saved state is {_described(saved)}, not the state of a model"]
+    reshaped = [
+        f"{key}: {shape_of(saved[key])} saved, {shape_of(live[key])} here"
+        for key in (live if shaped is None else shaped)
+        if key in live and key in saved and shape_of(live[key]) != shape_of(saved[key])
+    ]
+    problems = {
+        "not in the saved weights": [key for key in live if key not in saved],
+        "not in the model": [key for key in saved if key not in live],
+        "of another shape": reshaped,
+    }
+    return [f"{problem}: {listed(keys)}" for problem, keys in problems.items() if keys]
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    """The whole shape of a tensor, sharded or not. None for any other value."""
+    is_tensor = backends.tensors_of(value) or isinstance(value, shards.ShardedTensor)
+    return tuple(value.shape) if is_tensor else None
