@@ -143,6 +143,30 @@ def test_workers_outlive_epochs_read_across_their_ends_and_go_with_the_loader(ki
     wait_for(lambda: not {child.pid for child in psutil.Process().children()} & (pids | in_run))
 
 
+def test_a_dropped_loader_ends_its_workers_without_the_garbage_collector(kit):
+    loader = Loader(Pids(), 2, collate_fn=list)
+    loader.num_workers = 1
+    [pid] = set(flat(loader))
+    assert pid != os.getpid()
+    gc.disable()
+    try:
+        del loader
+        assert pid not in {child.pid for child in psutil.Process().children()}
+    finally:
+        gc.enable()
+
+
+def test_a_loader_and_a_mix_show_users_no_internals():
+    def public(obj):
+        return " ".join(name for name in dir(obj) if not name.startswith("_"))
+
+    assert public(onward.Mix([range(3)], [1])) == ""
+    assert public(Loader(range(3), 1)) == (
+        "batch_size close dataset drop_last epoch load_state_dict micro_batch_size num_workers "
+        "seed set_epoch shuffle state_dict"
+    )
+
+
 def test_an_error_in_a_worker_reaches_the_loop(kit):
     class Broken(Pids):
         def __getitem__(self, index):

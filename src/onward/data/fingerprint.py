@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from onward import backends
+from onward.data.orders import Mix, parts_of
 from onward.data.source import Columns, unwrapped
 
 _ROWS = 32
@@ -46,9 +47,9 @@ def fingerprint(dataset: Any) -> list[Any]:
         if kept is not None:
             exact.update(np.ascontiguousarray(kept).data)
         members = vars(dataset) if hasattr(dataset, "__dict__") else {}
-        if type(dataset).__name__ == "Mix":
-            for part in members.get("parts", ()):
-                of_dataset(*part)
+        if type(dataset) is Mix:
+            for part in parts_of(dataset):
+                of_dataset(part.dataset, part.kept)
         elif type(dataset).__name__ == "ConcatDataset":
             for part in members.get("datasets", ()):
                 of_dataset(*unwrapped(part))

@@ -1,27 +1,21 @@
 """`Loader`: batches whose content is a function of a seed and a position."""
 
 import contextlib
-import itertools
 import operator
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
-from onward import active_run
-from onward.backends.protocol import Array
-from onward.data import orders, split
-from onward.data.source import Collate, Job, Source, batches
-from onward.data.stream import Stream, is_stream
-from onward.dist import seeding, world
+from onward.data.batch_reader import BatchReader
+from onward.data.source import Collate
+from onward.dist import world
 from onward.errors import OnwardError
 
 
 class NoLengthError(OnwardError, TypeError):
-    """A TypeError too, which is what `list` and progress bars expect."""
+    """A stream has no length. It is also a TypeError, which `list` and progress bars expect."""
 
 
-def _count(name: str, value: Any, least: int) -> int:
+def _whole_number(name: str, value: Any, least: int) -> int:
     with contextlib.suppress(TypeError):
         if not isinstance(value, bool) and operator.index(value) >= least:
             return operator.index(value)
@@ -31,16 +25,39 @@ def _count(name: str, value: Any, least: int) -> int:
 class Loader:
     """Batches of a dataset, in an order that depends only on the seed and the epoch.
 
-    `batch_size` is global: the ranks share each batch. A dataset is anything with `__len__` and
-    `__getitem__`, or an array, or a tuple or dict of arrays. Without `seed`, a loader takes the
-    open run's, or else 0. In place of shuffling, `weights` draws samples with replacement, and
-    `order(step)` or `order(step, rng)` gives each step's indices.
+    Pass the loader to `run.steps` or `run.evaluate`, or iterate over it yourself. Iterating gives
+    this rank's share of one epoch, and the next pass gives the next epoch. Random draws in the
+    dataset do not depend on the number of workers, and iterating leaves your own generators as
+    they were.
 
-    An iterable dataset is read in its own order. Each rank reads all of it and keeps its share,
-    unless `sharded` says that the dataset already gives each rank samples of its own.
+    Every rank makes its own loader, with the same arguments and the whole dataset. The loader's
+    methods never wait for another rank.
 
-    Iterating gives this rank's share of one epoch, and the next pass is the next epoch. Random
-    draws in the dataset do not depend on workers, and leave the caller's generators as they were.
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`; an array or a tensor; a tuple or dict
+            of arrays; or an iterable dataset, which is read in its own order.
+        batch_size: The global batch size. With 256 on 4 ranks, each rank gets 64 samples a step.
+        micro_batch_size: The most samples that a rank gets at once. A larger share of a batch
+            comes in several micro-batches.
+        shuffle: Whether each epoch has a random order of its own.
+        drop_last: Whether to leave out an epoch's last batch if it is not full.
+        seed: The seed of the order and of the dataset's random draws. The default is the seed of
+            the open run, or 0 if no run is open.
+        num_workers: The number of processes that read ahead. With 0, this process reads.
+        collate_fn: Makes a batch from a list of samples. The default is the framework's own.
+        order: Replaces shuffling. `order(step)` or `order(step, rng)` returns the `batch_size`
+            indices of that step, and `rng` is a NumPy generator that is seeded for the step.
+        weights: Replaces shuffling. With one weight for each sample, samples are drawn with
+            replacement in proportion to their weights.
+        sharded: Says that an iterable dataset already gives each rank its own samples. Otherwise
+            each rank reads the whole of an iterable dataset and keeps its share.
+
+    Attributes:
+        epoch: The epoch of the pass in progress, or else of the next pass.
+
+    Raises:
+        OnwardError: If `dataset` is not a dataset, a number is out of range, or the arguments
+            conflict, as `order` and `weights` do.
 
     Examples:
         >>> loader = Loader(range(5), 2, shuffle=False, collate_fn=list)
@@ -64,197 +81,179 @@ class Loader:
         sharded: bool = False,
     ) -> None:
         self.dataset = dataset
-        self.batch_size = _count("batch_size", batch_size, 1)
-        self.micro_batch_size = micro_batch_size and _count("micro_batch_size", micro_batch_size, 1)
+        self.batch_size = _whole_number("batch_size", batch_size, 1)
+        self.micro_batch_size = micro_batch_size and _whole_number(
+            "micro_batch_size", micro_batch_size, 1
+        )
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
-        self.num_workers = _count("num_workers", num_workers, 0)
-        self._seed = seed if seed is None else _count("seed", seed, 0)
-        self.stream: Stream | None = None
-        if is_stream(dataset):
-            if order is not None or weights is not None:
-                raise OnwardError("`order` and `weights` need a dataset that has indices.")
-            self.stream, self.samples = Stream(dataset, collate_fn, sharded), 0
-        else:
-            if sharded:
-                raise OnwardError(
-                    "`sharded` is for iterable datasets. The loader shares out this one."
-                )
-            self._source = Source(dataset, collate_fn)
-            self.samples = len(self._source)
-            self.order = self._choose_order(order, weights)
-        self.epoch = 0  # Of the pass in progress, or else of the next.
-        self._done = 0  # Batches of that epoch handed out.
-        self._continues = True
-        # Open for as long as the loader lives, so that workers read ahead across its passes.
-        self._open: dict[str, tuple[Any, Generator[Any, None, None]]] = {}
-
-    def _choose_order(self, function: Callable[..., Any] | None, weights: Any) -> orders.Order:
-        if weights is not None:
-            if function is not None:
-                raise OnwardError("`order` and `weights` both choose the samples. Give one.")
-            function = orders.weighted(weights, self.samples, self.batch_size)
-        if function is not None:
-            return orders.custom(function, self.samples, self.batch_size)
-        if isinstance(self.dataset, orders.Mix):
-            return self.dataset.order(self.batch_size)
-        if isinstance(self._source.dataset, orders.Mix):
-            raise OnwardError("A subset of a `Mix` has no proportions. Mix subsets instead.")
-        return orders.Epochs(self.samples, self.batch_size, len(self), self.shuffle)
+        self._reader = BatchReader(
+            dataset,
+            self.batch_size,
+            shuffle=self.shuffle,
+            drop_last=self.drop_last,
+            num_workers=_whole_number("num_workers", num_workers, 0),
+            seed=seed if seed is None else _whole_number("seed", seed, 0),
+            collate_fn=collate_fn,
+            order=order,
+            weights=weights,
+            sharded=sharded,
+        )
+        self.epoch = 0
+        self._done = 0  # The number of batches of that epoch that have been yielded.
+        self._continues = True  # Whether the next pass goes on from there, or starts a new epoch.
 
     @property
     def seed(self) -> int:
-        return self._seed if self._seed is not None else active_run.get().seed
+        """The seed that the loader was given, or else that of the open run, or else 0."""
+        return self._reader.seed
+
+    @property
+    def num_workers(self) -> int:
+        """The number of processes that read ahead."""
+        return self._reader.num_workers
+
+    @num_workers.setter
+    def num_workers(self, count: int) -> None:
+        self._reader.use_workers(_whole_number("num_workers", count, 0))
 
     def __len__(self) -> int:
-        """The number of steps in an epoch."""
-        if self.stream is not None:
+        """The number of steps, or global batches, in an epoch.
+
+        Raises:
+            OnwardError: If the dataset is iterable. The error is also a `TypeError`.
+        """
+        if self._reader.stream is not None:
             raise NoLengthError("An iterable dataset has no epochs to count. Use `steps=`.")
-        whole, rest = divmod(self.samples, self.batch_size)
-        return whole + bool(rest and not self.drop_last)
-
-    def indices(self, position: int) -> Array:
-        """The samples of the full batch at `position`, which counts on through the epochs."""
-        return self.order(position, self.seed)
-
-    def read(self, jobs: Iterator[Job], pin: bool = False) -> Generator[Any, None, None]:
-        """The batch of each job. Without workers this reseeds the global generators."""
-        return batches(self._source.reader(seeding.Seeder(self.seed)), jobs, self.num_workers, pin)
+        return self._reader.steps_per_epoch
 
     def __iter__(self) -> Iterator[Any]:
+        """Yield this rank's batches of one epoch. After a `break`, the next pass is a new epoch."""
         if not self._continues:
             self.epoch, self._done = self.epoch + 1, 0
         self._continues = False
-        if hasattr(self.dataset, "set_epoch"):  # Workers would keep their copy of the last epoch's.
+        if hasattr(self.dataset, "set_epoch"):  # Each worker's copy still has the previous epoch.
             self.close()
-        if self.stream is not None:
-            whole_only = self.drop_last or world.is_distributed()  # Unequal counts would hang.
-            most = self.micro_batch_size or self.batch_size
-            return self.stream.plain(self.epoch, self.batch_size, most, whole_only, self.seed)
-        return self._pass(self.epoch, self._done)
+        if (stream := self._reader.stream) is None:
+            return self._pass(self.epoch, self._done)
+        # A short last batch would give the ranks unequal numbers of batches, and DDP would hang.
+        drop_last = self.drop_last or world.is_distributed()
+        micro_batch_size = self.micro_batch_size or self.batch_size
+        return stream.plain_pass(
+            self.epoch, self.batch_size, micro_batch_size, drop_last, self.seed
+        )
 
     def _pass(self, epoch: int, done: int) -> Iterator[Any]:
-        shares = _Shares(self)
-        count = shares.count
-        with self._reading(
-            "plain", (epoch, done), (epoch + 1, 0), shares.jobs(epoch, done)
-        ) as read:
-            for self._done in range(done + 1, count + 1):
+        layout = self._reader.plain_layout(self.micro_batch_size)
+        with self._reader.plain_pass(layout, epoch, done) as read:
+            for self._done in range(done + 1, layout.per_epoch + 1):
                 yield read()
-        if self.epoch == epoch:
+        if self.epoch == epoch:  # Otherwise the script has chosen another epoch during the pass.
             self.epoch, self._done, self._continues = epoch + 1, 0, True
 
-    def once(self, name: str, size: int, pin: bool, level: bool) -> Iterator[tuple[int, int, Any]]:
-        """This rank's part of every sample once, in order: each batch's number, size and content.
-
-        With `level`, a rank that has a batch fewer gets batch 0 again, with a size of 0.
-        """
-        if self.stream is not None:
-            if level:
-                raise OnwardError(
-                    "A sharded model needs to know the number of batches. "
-                    "Use a dataset with a length."
-                )
-            yield from self.stream.once(name, size, self.seed)
-            return
-        samples, ranks = self.samples, world.world_size()
-        count = -(-samples // size)
-        numbers = range(world.rank(), -(-count // ranks) * ranks if level else count, ranks)
-
-        def jobs() -> Iterator[Job]:
-            for number in itertools.cycle(numbers):
-                first = number * size if number < count else 0
-                yield np.arange(first, min(first + size, samples)), f"load/{name}/{number}"
-
-        with self._reading(f"once/{name}", (size, level), (size, level), jobs(), pin) as read:
-            for number in numbers:
-                yield number, max(0, min(size, samples - number * size)), read()
-
-    @contextlib.contextmanager
-    def _reading(
-        self, use: str, start: Any, end: Any, jobs: Iterator[Job], pin: bool = False
-    ) -> Iterator[Callable[[], Any]]:
-        """Go on with the batches that a finished pass left at `start`, or else open new ones."""
-        context = self.seed, world.rank(), world.world_size()
-        left_at, stream = self._open.pop(use, (None, None))
-        if stream is None or left_at != (context, start):
-            stream = self.read(jobs, pin)
-
-        def read() -> Any:
-            with seeding.generators_kept():
-                return next(stream)
-
-        try:
-            yield stream.__next__ if self._source.gathers or self.num_workers else read
-        except BaseException:
-            stream.close()
-            raise
-        self._open[use] = (context, end), stream
-
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch. A position loaded within that epoch is kept."""
-        if not (self._continues and epoch == self.epoch):
-            self.epoch, self._done, self._continues = _count("epoch", epoch, 0), 0, True
+        """Choose the epoch of the next pass.
 
-    def _shape(self) -> dict[str, Any]:
-        names = ("samples", "batch_size", "drop_last", "shuffle", "seed")
-        return {name: getattr(self, name) for name in names}
+        If `load_state_dict` has set a position within that epoch, the pass still starts there.
+
+        Args:
+            epoch: The number of the epoch, counted from 0.
+
+        Raises:
+            OnwardError: If `epoch` is not a whole number, 0 or more.
+
+        Examples:
+            >>> loader = Loader(range(6), 2, collate_fn=list)
+            >>> first = list(loader)
+            >>> loader.set_epoch(0)
+            >>> list(loader) == first
+            True
+        """
+        if not (self._continues and epoch == self.epoch):
+            self.epoch, self._done, self._continues = _whole_number("epoch", epoch, 0), 0, True
+
+    def _order_settings(self) -> dict[str, Any]:
+        """What the order of the batches depends on. Saved positions hold these keys."""
+        return {
+            "samples": self._reader.samples,
+            "batch_size": self.batch_size,
+            "drop_last": self.drop_last,
+            "shuffle": self.shuffle,
+            "seed": self.seed,
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that plain iteration handed out. It is tiny."""
-        if self.stream is not None:
+        """Return the position after the last batch that iterating over the loader yielded.
+
+        `run.steps` does not need this, since it works out the position from the step.
+
+        Returns:
+            A dict of a few numbers, for `load_state_dict`.
+
+        Raises:
+            OnwardError: If the dataset is iterable.
+
+        Examples:
+            >>> loader = Loader(range(6), 2, collate_fn=list)
+            >>> batch = next(iter(loader))
+            >>> state = loader.state_dict()
+            >>> state["epoch"], state["step"]
+            (0, 1)
+        """
+        if self._reader.stream is not None:
             raise OnwardError(
-                "A stream's position is saved by `run.steps`, or by its own `state_dict`."
+                "A loader cannot tell its position in an iterable dataset. Train with `run.steps`, "
+                "which saves the position, or save the dataset's own `state_dict`."
             )
-        shares = _Shares(self)
-        finished = self._done >= shares.count > 0
+        layout = self._reader.plain_layout(self.micro_batch_size)
+        finished = self._done >= layout.per_epoch > 0
         epoch, done = (self.epoch + 1, 0) if finished else (self.epoch, self._done)
-        step, piece = divmod(done, shares.pieces)
-        return {**self._shape(), "epoch": epoch, "step": step, "micro_batch": piece}
+        step, micro_batch = divmod(done, layout.per_step)
+        return {**self._order_settings(), "epoch": epoch, "step": step, "micro_batch": micro_batch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The next pass gives the rest of that epoch, on any number of ranks."""
-        for name, value in self._shape().items():
+        """Go to a saved position, so that the next pass gives the rest of that epoch.
+
+        The number of ranks may have changed since the position was saved.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            OnwardError: If the dataset's length, `batch_size`, `drop_last`, `shuffle` or the seed
+                differs from the saved value.
+
+        Examples:
+            >>> old, new = (Loader(range(6), 2, shuffle=False, collate_fn=list) for _ in range(2))
+            >>> next(iter(old))
+            [0, 1]
+            >>> new.load_state_dict(old.state_dict())
+            >>> list(new)
+            [[2, 3], [4, 5]]
+        """
+        for name, value in self._order_settings().items():
             if state[name] != value:
                 raise OnwardError(
                     f"This position was saved with {name}={state[name]}, and the loader has "
                     f"{name}={value}, so its batches differ. Use the saved value, or start anew."
                 )
+        per_step = self._reader.plain_layout(self.micro_batch_size).per_step
         self.epoch, self._continues = state["epoch"], True
-        self._done = state["step"] * _Shares(self).pieces + state["micro_batch"]
+        self._done = state["step"] * per_step + state["micro_batch"]
 
     def close(self) -> None:
-        """End the workers now, and not when the loader is collected. A new pass starts others."""
-        while self._open:
-            self._open.popitem()[1][1].close()
+        """End the worker processes, which otherwise live as long as the loader.
+
+        The loader can still be used: the next pass starts new workers.
+
+        Examples:
+            >>> loader = Loader(range(2), 2, shuffle=False, collate_fn=list)
+            >>> loader.close()
+            >>> list(loader)
+            [[0, 1]]
+        """
+        self._reader.close()
 
 
-class _Shares:
-    """This rank's batches in plain iteration. It holds no reference to the loader."""
-
-    def __init__(self, loader: Loader) -> None:
-        rank, ranks = world.rank(), world.world_size()
-        split.micro_batch_sizes(loader.batch_size, None, ranks, None)
-        self.order, self._seed, self._steps = loader.order, loader.seed, len(loader)
-        largest = -(-loader.batch_size // ranks)
-        # As many on each rank, since unequal counts would hang the user's own DDP.
-        self.pieces = -(-largest // (loader.micro_batch_size or largest))
-        self.pieces = min(self.pieces, loader.batch_size // ranks)
-
-        def cuts(size: int) -> list[slice]:
-            own = split.shard_range(size, rank, ranks)
-            return split.slices([n for n in split.even(len(own), self.pieces) if n], own.start)
-
-        short = loader.samples - (self._steps - 1) * loader.batch_size
-        tops_up = (loader.shuffle and ranks > 1) or not isinstance(self.order, orders.Epochs)
-        self._cuts = cuts(loader.batch_size)
-        self._last_cuts = self._cuts if tops_up else cuts(min(short, loader.batch_size))
-        self.count = self._steps and (self._steps - 1) * self.pieces + len(self._last_cuts)
-
-    def jobs(self, epoch: int, done: int) -> Iterator[Job]:
-        step, skip = divmod(done, self.pieces)
-        for position in itertools.count(epoch * self._steps + step):
-            indices = self.order(position, self._seed)
-            last = (position + 1) % self._steps == 0
-            for cut in (self._last_cuts if last else self._cuts)[skip:]:
-                yield indices[cut], f"load/plain/{position}/{cut.start}"
-            skip = 0
+def reader_of(loader: Loader) -> BatchReader:
+    """The internal side of a loader, for the rest of `onward`."""
+    return loader._reader  # noqa: SLF001  The loader's public names belong to users.

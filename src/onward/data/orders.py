@@ -3,14 +3,13 @@
 import inspect
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onward.backends.protocol import Array
 from onward.data.permutation import permute
-from onward.data.source import samples_of, unwrapped
-from onward.data.stream import is_stream
+from onward.data.source import is_stream, samples_of, unwrapped
 from onward.errors import OnwardError
 
 Order = Callable[[int, int], Array]  # From a position and a seed to a full batch of indices.
@@ -83,72 +82,112 @@ def weighted(weights: Any, samples: int, batch_size: int) -> Callable[..., Array
     return draw
 
 
+class Part(NamedTuple):
+    """One dataset of a `Mix`."""
+
+    dataset: Any
+    kept: Array | None  # If the dataset came as a `Subset`, the rows that the subset keeps.
+    weight: Fraction
+
+    @property
+    def length(self) -> int:
+        return len(self.dataset if self.kept is None else self.kept)
+
+
 class Mix:
     """Several datasets as one, which a `Loader` reads in fixed proportions.
 
-    Each dataset goes through shuffled epochs of its own, so a small one with a large weight is
-    repeated evenly. Indices count through the datasets in turn.
+    Each dataset goes through shuffled epochs of its own, so a small dataset with a large weight is
+    repeated evenly. As a dataset, the mix holds the first dataset's samples, then the second's,
+    and so on. Every rank makes the same mix.
+
+    Args:
+        datasets: Datasets that have a length. Any of them may be a `Mix` itself.
+        weights: One number for each dataset. With `[3, 1]`, three quarters of each batch come
+            from the first dataset.
+
+    Raises:
+        OnwardError: If a dataset is empty or iterable, the number of weights is wrong, a weight
+            is negative or not finite, or all weights are 0.
 
     Examples:
-        >>> len(Mix([range(100), range(10)], weights=[3, 1]))
-        110
+        >>> from onward import Loader
+        >>> mix = Mix([["web"] * 100, ["code"] * 10], weights=[3, 1])
+        >>> len(mix), next(iter(Loader(mix, 4, collate_fn=sorted)))
+        (110, ['code', 'web', 'web', 'web'])
     """
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float]) -> None:
-        self.parts: list[tuple[Any, Array | None]] = []
-        self._weights: list[Fraction] = []
+        self._parts: list[Part] = []
         checked = _checked(weights, len(datasets), "datasets").tolist()
         for dataset, weight in zip(datasets, map(Fraction, checked), strict=True):
             if isinstance(dataset, Mix):
-                self.parts += dataset.parts
-                self._weights += [weight * w / sum(dataset._weights) for w in dataset._weights]
+                inner = parts_of(dataset)
+                scale = weight / sum(part.weight for part in inner)
+                self._parts += [part._replace(weight=part.weight * scale) for part in inner]
             elif is_stream(dataset):
                 raise OnwardError(
-                    "`Mix` takes datasets with a length. Interleave streams yourself."
+                    f"`Mix` takes datasets with a length, and a {type(dataset).__name__} is "
+                    "iterable. Interleave streams in an iterable dataset of your own."
                 )
             else:
-                self.parts.append(unwrapped(dataset))
-                self._weights.append(weight)
-        self._lengths = [len(dataset if kept is None else kept) for dataset, kept in self.parts]
-        if not all(self._lengths):
-            raise OnwardError(f"A dataset in this mix is empty: the lengths are {self._lengths}.")
-        self._starts = np.cumsum([0, *self._lengths])
+                self._parts.append(Part(*unwrapped(dataset), weight))
+        lengths = [part.length for part in self._parts]
+        if not all(lengths):
+            raise OnwardError(
+                f"A dataset in this mix is empty: the lengths are {lengths}. Leave it out."
+            )
+        self._starts = np.cumsum([0, *lengths])
 
     def __len__(self) -> int:
+        """The sum of the datasets' lengths."""
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> Any:
+        """The sample at `index`, which counts through the datasets in turn."""
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
+        """The samples at `indices`, with one request to each dataset that holds some of them."""
         wanted = np.asarray(indices)
         owners = np.searchsorted(self._starts, wanted, side="right") - 1
         found: dict[int, Any] = {}
         for owner in np.unique(owners):
-            (dataset, kept), places = self.parts[owner], np.flatnonzero(owners == owner)
-            rows = wanted[places] - self._starts[owner]
+            (dataset, kept, _), slots = self._parts[owner], np.flatnonzero(owners == owner)
+            rows = wanted[slots] - self._starts[owner]
             samples = samples_of(dataset, (rows if kept is None else kept[rows]).tolist())
-            found.update(zip(places.tolist(), samples, strict=True))
-        return [found[place] for place in range(len(indices))]
+            found.update(zip(slots.tolist(), samples, strict=True))
+        return [found[slot] for slot in range(len(indices))]
 
-    def _counts(self, total: int) -> list[int]:
-        """How many of the first `total` samples come from each dataset. None falls as it grows."""
-        counts = []
-        for part, weight in enumerate(self._weights):
-            counts.append(int(total * weight / sum(self._weights[part:])) if weight else 0)
-            total -= counts[-1]
-        return counts
 
-    def order(self, batch_size: int) -> Order:
-        def order(position: int, seed: int) -> Array:
-            before, after = (self._counts(n * batch_size) for n in (position, position + 1))
-            chosen = []
-            for part, length in enumerate(self._lengths):
-                epochs, places = np.divmod(np.arange(before[part], after[part]), length)
-                for epoch in np.unique(epochs).tolist():
-                    key = epoch * len(self._lengths) + part
-                    rows = permute(places[epochs == epoch], length, seed, key)
-                    chosen.append(rows + self._starts[part])
-            return np.random.default_rng([seed, position]).permutation(np.concatenate(chosen))
+def parts_of(mix: Mix) -> list[Part]:
+    """The datasets of a mix. A mix inside it is replaced by its own datasets."""
+    return mix._parts  # noqa: SLF001  The mix's public names belong to users.
 
-        return order
+
+def _counts(weights: list[Fraction], total: int) -> list[int]:
+    """How many of the first `total` samples each dataset gives. No count falls as `total` grows."""
+    counts = []
+    for number, weight in enumerate(weights):
+        counts.append(int(total * weight / sum(weights[number:])) if weight else 0)
+        total -= counts[-1]
+    return counts
+
+
+def mixed(mix: Mix, batch_size: int) -> Order:
+    """The order of a `Mix`: each batch takes the next samples of each dataset's own epochs."""
+    weights = [part.weight for part in parts_of(mix)]
+    lengths = [part.length for part in parts_of(mix)]
+    starts = np.cumsum([0, *lengths])
+
+    def order(position: int, seed: int) -> Array:
+        before, after = (_counts(weights, n * batch_size) for n in (position, position + 1))
+        chosen = []
+        for part, length in enumerate(lengths):
+            epochs, offsets = np.divmod(np.arange(before[part], after[part]), length)
+            for epoch in np.unique(epochs).tolist():
+                key = epoch * len(lengths) + part  # Each epoch of each dataset has its own shuffle.
+                chosen.append(permute(offsets[epochs == epoch], length, seed, key) + starts[part])
+        return np.random.default_rng([seed, position]).permutation(np.concatenate(chosen))
+
+    return order

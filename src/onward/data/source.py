@@ -20,6 +20,21 @@ Collate = Callable[[list[Any]], Any]
 Job = tuple[Array, str]  # The indices, and the moment that seeds their loading.
 
 
+def is_stream(dataset: Any) -> bool:
+    iterable = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
+    if not iterable and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
+        return False
+    one_shot = isinstance(dataset, Iterator) and not hasattr(dataset, "state_dict")
+    if not hasattr(dataset, "__iter__") or one_shot:
+        raise OnwardError(
+            f"A {type(dataset).__name__} is not a dataset. That has `__len__` and `__getitem__`, "
+            "or an `__iter__` that starts again each time."
+        )
+    if hasattr(dataset, "batch_sampler"):
+        raise OnwardError("This is a loader already. Pass its `.dataset`.")
+    return True
+
+
 class Columns:
     """Arrays of equal length, whose rows are the samples."""
 

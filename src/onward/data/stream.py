@@ -14,21 +14,6 @@ from onward.dist.seeding import Seeder, generators_kept
 from onward.errors import OnwardError
 
 
-def is_stream(dataset: Any) -> bool:
-    iterable = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
-    if not iterable and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
-        return False
-    one_shot = isinstance(dataset, Iterator) and not hasattr(dataset, "state_dict")
-    if not hasattr(dataset, "__iter__") or one_shot:
-        raise OnwardError(
-            f"A {type(dataset).__name__} is not a dataset. That has `__len__` and `__getitem__`, "
-            "or an `__iter__` that starts again each time."
-        )
-    if hasattr(dataset, "batch_sampler"):
-        raise OnwardError("This is a loader already. Pass its `.dataset`.")
-    return True
-
-
 def _has_shuffle_buffer(source: Any) -> bool:
     """Hugging Face's streams leave that out of their state, and would lose the samples in it."""
     inner = [getattr(source, name, None) for name in ("_ex_iterable", "ex_iterable")]
@@ -112,7 +97,7 @@ class Stream:
                 "Leave that out."
             )
 
-    def once(self, name: str, size: int, seed: int) -> Iterator[tuple[int, int, Any]]:
+    def each_sample_once(self, name: str, size: int, seed: int) -> Iterator[tuple[int, int, Any]]:
         reader, rank, ranks = self._reader(seed, 0, name), world.rank(), world.world_size()
         for number in itertools.count():
             with generators_kept():
@@ -123,7 +108,7 @@ class Stream:
                 batch = reader.collate(samples, f"load/{name}/{number}")
             yield number * ranks + rank if self.sharded else number, len(samples), batch
 
-    def plain(
+    def plain_pass(
         self, epoch: int, batch_size: int, most: int, whole_only: bool, seed: int
     ) -> Iterator[Any]:
         """This rank's share of each batch, in pieces of at `most` that many samples."""
