@@ -1,4 +1,4 @@
-"""The only framework imports. A backend is loaded when its framework is first needed."""
+"""The only code that imports a framework. Each backend is loaded when it is first needed."""
 
 import functools
 import importlib
@@ -25,6 +25,7 @@ def named(name: str) -> Backend:
 
 
 def installed(name: str) -> bool:
+    """Whether a framework could be imported. This does not import it."""
     return importlib.util.find_spec(name) is not None
 
 
@@ -34,7 +35,10 @@ def imported() -> list[Backend]:
 
 
 def current() -> Backend | None:
-    """The framework in use: the chosen one, or else the one that the script imported first."""
+    """The backend in use, or None if there is no framework.
+
+    It is that of the `framework` setting, or else of the framework that the script imported first.
+    """
     name = active_run.get().framework or os.environ.get("ONWARD_FRAMEWORK")
     if name:
         return named(name) if name in FRAMEWORKS else None
@@ -45,14 +49,16 @@ def current() -> Backend | None:
 
 
 def tensors_named(name: str) -> Tensors:
+    """The tensor operations of "torch", "paddle" or "numpy"."""
     return arrays if name == arrays.NAME else named(name).tensors
 
 
 def current_tensors() -> Tensors:
+    """The tensor operations of the framework in use, or else those of NumPy."""
     return backend.tensors if (backend := current()) else arrays
 
 
-_BY_TYPE: dict[type, Tensors | None] = {}
+_BY_TYPE: dict[type, Tensors | None] = {}  # The answers of `tensors_of`, which is on hot paths.
 
 
 def tensors_of(value: Any) -> Tensors | None:
@@ -70,6 +76,7 @@ def owner_of(obj: Any) -> Backend | None:
 
 
 def owner_of_model(model: Any, taker: str) -> Backend:
+    """The backend of a model. If it is no model, the error names the function `taker`."""
     backend = owner_of(model)
     if backend is None or backend.training.kind(model) != "model":
         raise OnwardError(

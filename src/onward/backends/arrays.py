@@ -11,7 +11,7 @@ from onward.errors import OnwardError
 
 NAME = "numpy"
 
-# The types that NumPy lacks, and the types that carry their bits.
+# Each type that NumPy lacks, and the NumPy type that carries its bits.
 CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 
 
@@ -113,28 +113,40 @@ def seeders() -> list[Callable[[int], object]]:
     return [lambda seed: np.random.seed(seed & 0xFFFFFFFF)]
 
 
+# The raw bytes of the process's global generator when it was last read, and that state.
 _last_read: tuple[bytes, Any] = b"", None
 
 
-def _words() -> bytes:
-    """The global generator's 624 words and its position, unless the user has put in another."""
+def _raw_state() -> bytes:
+    """The global generator's 624 words and its position. Empty if it is not the usual MT19937.
+
+    The address is part of NumPy's public interface. The bytes are only compared, never decoded.
+    """
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     is_usual = type(generator) is np.random.MT19937
     return ctypes.string_at(generator.ctypes.state_address, 4 * 625) if is_usual else b""
 
 
 def random_state() -> Any:
-    """NumPy copies the words one by one, so those that have not changed are not read again."""
+    """The global generator's state, which is read again only if the generator has changed.
+
+    A plain loop over a `Loader` saves and restores the state around each batch. That takes 9 µs
+    this way, and 63 µs through `get_state`, which copies the words one by one. Swapping in another
+    generator with `set_bit_generator` is no way out, because it drops the cached Gaussian.
+    """
     global _last_read
     state: Any
-    if (words := _words()) and words == _last_read[0]:
-        spare = np.random.standard_normal()  # If it had one in hand, the words are still the same.
-        set_random_state(state := {**_last_read[1], "has_gauss": _words() == words, "gauss": spare})
+    if (raw := _raw_state()) and raw == _last_read[0]:
+        # NumPy makes Gaussians in pairs, and caches the second one outside those bytes. If a draw
+        # leaves the bytes unchanged, it was the cached one. Setting the state undoes the draw.
+        drawn = np.random.standard_normal()
+        state = {**_last_read[1], "has_gauss": _raw_state() == raw, "gauss": drawn}
+        set_random_state(state)
         return state
     state = np.random.get_state(legacy=False)
-    if words:  # They are also read back one by one, and a list is far quicker.
+    if raw:  # `set_state` takes 2 µs for a list, and 58 µs for an array.
         state["state"]["key"] = state["state"]["key"].tolist()
-    _last_read = words, state
+    _last_read = raw, state
     return state
 
 

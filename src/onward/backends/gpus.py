@@ -6,9 +6,16 @@ from onward.errors import OnwardError
 
 
 def gpu_number(wanted: str | None, local_rank: int, visible: int) -> int:
-    """`wanted` is the `device` setting, and `visible` is how many GPUs the framework sees."""
+    """The number of this rank's GPU. With `wanted="2,3"`, local rank 1 takes GPU 3.
+
+    Args:
+        wanted: The `device` setting. None and "gpu" mean all the visible GPUs.
+        local_rank: The rank's number on its machine.
+        visible: How many GPUs the framework sees.
+    """
     if wanted in (None, "gpu"):
-        # A scheduler may show each rank only its own GPU. torchrun shows all to all.
+        # A scheduler may show each rank only its own GPU. torchrun, which sets this variable,
+        # shows every GPU to every rank.
         if visible == 1 and "LOCAL_WORLD_SIZE" not in os.environ:
             return 0
         numbers = list(range(visible))

@@ -1,4 +1,7 @@
-"""Reading the frameworks' own weight files. Each raises UnpicklingError rather than run code."""
+"""Reading the frameworks' own weight files.
+
+A file that would run code when it is loaded raises UnpicklingError instead.
+"""
 
 import argparse
 import collections
@@ -12,7 +15,8 @@ from onward import backends
 
 
 def read_torch(path: Path) -> Any:
-    backends.named("torch")  # Says what to install.
+    """Read a file that `torch.save` wrote, onto the CPU."""
+    backends.named("torch")  # If torch is missing, this says what to install.
     import torch
 
     with torch.serialization.safe_globals([argparse.Namespace]):  # Often saved beside weights.
@@ -20,7 +24,7 @@ def read_torch(path: Path) -> Any:
 
 
 def read_paddle(path: Path) -> Any:
-    """Needs no Paddle, whose files hold NumPy arrays."""
+    """Read a file that `paddle.save` wrote. It holds NumPy arrays, so Paddle is not needed."""
     with path.open("rb") as file:
         return _ArraysOnly(file).load()
 

@@ -6,14 +6,19 @@ from collections.abc import Sequence
 
 
 def launch(options: Sequence[str], command: Sequence[str]) -> dict[int, int]:
-    """Run `command` as each rank, and give the exit status of each that failed, the first first.
+    """Run `command` as each rank, and wait for the ranks to end.
 
-    Call it off the main thread, where the agent leaves signals to the caller.
+    Call this from a thread other than the main one. The agent then installs no signal handlers,
+    and the caller keeps its own.
+
+    Returns:
+        The exit status of each rank that failed, by rank, in the order in which they failed.
     """
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    if "TORCH_LOGS" not in os.environ:  # Its notices and its table of failures bury the traceback.
+    # The agent's notices and its table of failures would bury the script's traceback.
+    if "TORCH_LOGS" not in os.environ:
         for name in list(logging.root.manager.loggerDict):
             if name.startswith(("torch.distributed.elastic", "torch.distributed.run")):
                 logging.getLogger(name).setLevel(logging.CRITICAL)

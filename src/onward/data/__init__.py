@@ -1,1 +1,1 @@
-"""Which samples a step holds, and reading them."""
+"""Which samples a step holds, and how they are read."""

@@ -109,7 +109,7 @@ class BatchReader:
 
     def plain_layout(self, micro_batch_size: int | None) -> "PlainLayout":
         """How a plain `for` loop over the loader cuts an epoch into this rank's batches."""
-        # Shuffling ranks are training, and the script's own DDP needs a batch on each of them.
+        # Ranks that shuffle are taken to be training, where DDP needs a last batch on each rank.
         tops_up = self._shuffle and world.world_size() > 1
         last_size = self._batch_size
         if not tops_up and isinstance(self.order, orders.Epochs):

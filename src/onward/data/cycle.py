@@ -7,7 +7,12 @@ from onward.errors import OnwardError
 
 
 class Cycle:
-    """What `cycle` returns. `epoch` is that of the latest batch, and `len` that of one epoch."""
+    """An iterator that starts a loader again each time it ends. `cycle` makes it.
+
+    Attributes:
+        loader: The loader that is repeated.
+        epoch: The epoch of the latest batch.
+    """
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -18,6 +23,7 @@ class Cycle:
         return self
 
     def __len__(self) -> int:
+        """The length of one epoch of the loader."""
         return len(self.loader)
 
     def __next__(self) -> Any:
@@ -34,6 +40,7 @@ class Cycle:
         )
 
     def _begin(self) -> Iterator[Any]:
+        """Tell the epoch, once each, to all that have `set_epoch`, and start a pass."""
         batch_sampler = getattr(self.loader, "batch_sampler", None)
         others = (getattr(self.loader, "sampler", None), getattr(batch_sampler, "sampler", None))
         holders: tuple[Any, ...] = (
@@ -49,24 +56,41 @@ class Cycle:
         return batches
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, if the loader can give its own, as `onward.Loader` can."""
+        """Return the epoch and the loader's position in it.
+
+        Raises:
+            OnwardError: If the loader has no `state_dict`. An `onward.Loader` has one.
+        """
         if not hasattr(self.loader, "state_dict"):
             raise OnwardError(
-                f"A {type(self.loader).__name__} cannot tell its position. "
-                "Cycle an `onward.Loader`."
+                f"A {type(self.loader).__name__} cannot tell its position, since it has no "
+                "`state_dict`. Cycle an `onward.Loader` instead."
             )
         return {"epoch": self.epoch, "loader": self.loader.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go to the position that `state_dict` returned."""
         self.loader.load_state_dict(state["loader"])
         self.epoch, self._batches = getattr(self.loader, "epoch", state["epoch"]), None
 
 
 def cycle(loader: Any) -> Cycle:
-    """Iterate over `loader` again and again, keeping no batch.
+    """Iterate over `loader` again and again, without end.
 
-    Before each pass, `set_epoch` is called on the loader, its samplers and its dataset, where they
-    have it.
+    Unlike `itertools.cycle`, this keeps no batch: each pass reads the loader anew. Before each
+    pass, `set_epoch` is called on the loader, its samplers and its dataset, where they have it.
+    It never waits for another rank.
+
+    Args:
+        loader: An `onward.Loader`, a framework's `DataLoader`, or anything else that can be
+            iterated more than once.
+
+    Returns:
+        An iterator over the batches. Its `epoch` is the epoch of the latest batch, and its `len`
+        is the length of one epoch. Its `state_dict` and `load_state_dict` work if the loader's do.
+
+    Raises:
+        OnwardError: From `next`, if a pass gives no batch.
 
     Examples:
         >>> batches = cycle([1, 2])

@@ -1,4 +1,8 @@
-"""Which samples each batch holds. A batch's position counts on through the epochs."""
+"""Which samples each batch holds.
+
+A batch's position counts on through the epochs: with 10 batches to an epoch, position 12 is the
+third batch of the second epoch.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -14,11 +18,14 @@ from onward.errors import OnwardError
 
 Order = Callable[[int, int], Array]  # From a position and a seed to a full batch of indices.
 
-_BLOCK = 1 << 14  # Indices worked out at a time: enough to hide NumPy's overhead.
+_BLOCK = 1 << 14  # How many indices are computed at a time, to hide the cost of NumPy's calls.
 
 
 class Epochs:
-    """Each sample once in an epoch. A short last batch is topped up from the epoch's start."""
+    """The default order: each sample once in an epoch.
+
+    If the last batch is short, it is filled up with the epoch's first samples.
+    """
 
     def __init__(self, samples: int, batch_size: int, batches: int, shuffle: bool) -> None:
         self._samples, self._size, self._batches = samples, batch_size, batches
@@ -42,7 +49,7 @@ class Epochs:
 
 
 def custom(function: Callable[..., Any], samples: int, batch_size: int) -> Order:
-    """From a user's `function(step)` or `function(step, rng)`."""
+    """The order that a user's `function(step)` or `function(step, rng)` gives, checked."""
     parameters = inspect.signature(function).parameters.values()
     wants_rng = (
         sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
@@ -51,8 +58,8 @@ def custom(function: Callable[..., Any], samples: int, batch_size: int) -> Order
     def order(position: int, seed: int) -> Array:
         rng = [np.random.default_rng([seed, position])] if wants_rng else []
         indices = np.asarray(function(position, *rng))
-        whole = indices.shape == (batch_size,) and indices.dtype.kind in "iu"
-        if not whole or indices.min() < 0 or indices.max() >= samples:
+        well_formed = indices.shape == (batch_size,) and indices.dtype.kind in "iu"
+        if not well_formed or indices.min() < 0 or indices.max() >= samples:
             raise OnwardError(
                 f"`order` gave {np.array2string(indices, threshold=8)} for step {position}. It "
                 f"must give {batch_size} whole numbers (the batch size) from 0 to {samples - 1}."

@@ -9,18 +9,43 @@ import numpy as np
 from onward import backends
 from onward.errors import OnwardError
 
-_SHORT = 1024
+_SHORT = 1024  # Rows of tokens up to this length are copied in one call.
 
 
 class Padded(NamedTuple):
-    """`is_padding` has the batch axis and the padded axes. `sizes` is [batch, padded axes]."""
+    """A padded batch, as `pad` returns it. It unpacks like a tuple.
+
+    Attributes:
+        values: The stacked tensors, such as [batch, C, H, W] for images.
+        is_padding: A boolean mask that is true where `values` is padding. It has the batch axis
+            and the padded axes, such as [batch, H, W].
+        sizes: Each tensor's size along each padded axis before padding, as int64. The shape is
+            [batch, number of padded axes].
+
+    Examples:
+        >>> values, is_padding, sizes = pad([np.ones((3, 4, 6)), np.ones((3, 5, 2))])
+        >>> values.shape, is_padding.shape, sizes.tolist()
+        ((2, 3, 5, 6), (2, 5, 6), [[4, 6], [5, 2]])
+    """
 
     values: Any
     is_padding: Any
     sizes: Any
 
     def to(self, device: Any, non_blocking: bool = False) -> "Padded":
-        """All three on `device`. A copy to a GPU never waits."""
+        """Move all three tensors to a device. NumPy arrays stay as they are.
+
+        Args:
+            device: A device of the tensors' framework.
+            non_blocking: Accepted as by a tensor's `to`, and ignored. A copy to a GPU never waits.
+
+        Returns:
+            A new `Padded`.
+
+        Examples:
+            >>> pad([np.array([1, 2]), np.array([3])]).to("cpu").values.tolist()
+            [[1, 2], [3, 0]]
+        """
         ops: Any = backends.tensors_of(self.values)
         return Padded(*(ops.move(member, device) for member in self))
 
@@ -31,10 +56,24 @@ def pad(
     value: float = 0,
     dims: int | Sequence[int] | None = None,
 ) -> Padded:
-    """Stack tensors, with `value` after the end of each of their `dims`, up to a common size.
+    """Pad tensors of unequal size to a common size, and stack them.
 
-    By default `dims` is the first axis of [T] and [T, D], and the last two of [C, H, W] and
-    beyond. The type, the device and the gradients are kept.
+    The type, the device and the gradients are kept. `pad` also works as a `collate_fn`, and it
+    never waits for another rank.
+
+    Args:
+        tensors: One or more torch tensors, Paddle tensors or NumPy arrays, all of the same type.
+        multiple_of: Each padded axis is rounded up to a multiple of this number.
+        value: What is put after the end of each padded axis.
+        dims: The axes to pad, numbered as in one tensor. The default is the first axis of [T] and
+            [T, D], and the last two axes of [C, H, W] and of tensors with more axes.
+
+    Returns:
+        The stacked `values`, the mask `is_padding`, and the original `sizes`.
+
+    Raises:
+        OnwardError: If there are no tensors, they differ in type or along an axis that is not
+            padded, or their type cannot hold `value`.
 
     Examples:
         >>> padded = pad([np.array([1, 2, 3]), np.array([4])], multiple_of=2)
@@ -52,7 +91,7 @@ def pad(
         )
     if not isinstance(multiple_of, int) or multiple_of < 1:
         raise OnwardError(
-            f"`multiple_of` is {multiple_of!r}. It must be a whole number, 1 or more."
+            f"`multiple_of` is {multiple_of!r}. It must be a padded_shape number, 1 or more."
         )
     shapes = [item.shape for item in items]
     axes = _axes(shapes, dims)
@@ -65,17 +104,25 @@ def pad(
         np.iinfo(dtypes[0]).min <= value <= np.iinfo(dtypes[0]).max and value == int(value)
     ):
         raise OnwardError(
-            f"{dtypes[0]} cannot hold the padding value {value}. Convert the tensors."
+            f"{dtypes[0]} cannot hold the padding value {value}. Convert the tensors to "
+            "a type that can, or choose another `value`."
         )
 
     sizes = np.array([[shape[axis] for shape in shapes] for axis in axes], np.int64).T.copy()
     common = (-(-sizes.max(axis=0) // multiple_of) * multiple_of).tolist()
-    whole = [common[axes.index(axis)] if axis in axes else n for axis, n in enumerate(shapes[0])]
-    values = ops.full([len(items), *whole], value, items[0])
-    ends = (np.arange(n) >= sizes[:, [place]] for place, n in enumerate(common))
+    padded_shape = [
+        common[axes.index(axis)] if axis in axes else n for axis, n in enumerate(shapes[0])
+    ]
+    values = ops.full([len(items), *padded_shape], value, items[0])
+    ends = (np.arange(n) >= sizes[:, [number]] for number, n in enumerate(common))
     is_padding = functools.reduce(_either, ends)
-    if len(whole) == 1 and whole[0] <= _SHORT and "int" in dtypes[0] and ops.device(values) is None:
-        # For rows of tokens, a call for each costs more than the copying.
+    if (
+        len(padded_shape) == 1
+        and padded_shape[0] <= _SHORT
+        and "int" in dtypes[0]
+        and ops.device(values) is None
+    ):
+        # For short rows of tokens, one call for each row would cost more than the copying.
         ops.to_numpy(values)[~is_padding] = ops.to_numpy(ops.concatenate(items))
     else:
         for number, (item, shape) in enumerate(zip(items, shapes, strict=True)):
@@ -86,11 +133,12 @@ def pad(
 
 
 def _either(earlier: Any, last: Any) -> Any:
-    """The mask of one more axis."""
+    """Add an axis to a mask: [batch, H] and [batch, W] give [batch, H, W]."""
     return earlier[..., None] | np.expand_dims(last, tuple(range(1, earlier.ndim)))
 
 
 def _axes(shapes: list[tuple[int, ...]], dims: int | Sequence[int] | None) -> list[int]:
+    """The axes to pad, sorted and not negative. The shapes must agree along all other axes."""
     count = len(shapes[0])
     asked = ([0] if count <= 2 else [-2, -1]) if dims is None else np.atleast_1d(dims).tolist()
     if not asked or not all(-count <= axis < count for axis in asked):

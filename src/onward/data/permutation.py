@@ -1,11 +1,12 @@
-"""The order of an epoch: a keyed permutation that is computed where needed and has no table."""
+"""The order of an epoch: a keyed permutation, computed for just the positions that are needed."""
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 _ROUNDS = 6
-# A network over few bits reaches few of the possible orders, so small sets are sorted by hash.
+# A Feistel network over few bits reaches few of the possible orders, so datasets up to this size
+# are sorted by a hash instead.
 _SORTED_UP_TO = 1024
 _MULTIPLIERS = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
 _SHIFTS = np.uint32(16), np.uint32(15)
@@ -39,7 +40,8 @@ def permute(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> N
         return np.argsort(ranks).astype(np.int64)[positions]
     bits = (size - 1).bit_length()
     samples = _feistel(positions, bits, keys)
-    # The network permutes a power of two. Applying it again to what falls outside stays one-to-one.
+    # The network permutes all numbers below a power of two. A result of `size` or more goes through
+    # it again until it is in range (cycle walking), and the mapping stays one-to-one.
     outside = np.flatnonzero(samples >= size)
     while outside.size:
         samples[outside] = again = _feistel(samples[outside], bits, keys)

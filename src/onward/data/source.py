@@ -1,4 +1,4 @@
-"""Turning indices into a batch, here or in worker processes."""
+"""Turning indices into a batch, in this process or in worker processes."""
 
 import copy
 import dataclasses
@@ -17,21 +17,25 @@ from onward.dist.seeding import Seeder
 from onward.errors import OnwardError
 
 Collate = Callable[[list[Any]], Any]
-Job = tuple[Array, str]  # The indices, and the moment that seeds their loading.
+# A batch to read: its indices, and the name of the moment that seeds the dataset's random draws.
+Job = tuple[Array, str]
 
 
 def is_stream(dataset: Any) -> bool:
+    """Whether the dataset is iterated, and not indexed. Raises if it is no dataset at all."""
     iterable = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
     if not iterable and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
         return False
     one_shot = isinstance(dataset, Iterator) and not hasattr(dataset, "state_dict")
     if not hasattr(dataset, "__iter__") or one_shot:
         raise OnwardError(
-            f"A {type(dataset).__name__} is not a dataset. That has `__len__` and `__getitem__`, "
-            "or an `__iter__` that starts again each time."
+            f"A {type(dataset).__name__} is not a dataset. A dataset has `__len__` and "
+            "`__getitem__`, or an `__iter__` that starts again each time."
         )
     if hasattr(dataset, "batch_sampler"):
-        raise OnwardError("This is a loader already. Pass its `.dataset`.")
+        raise OnwardError(
+            f"This {type(dataset).__name__} is a loader already. Pass its `.dataset` instead."
+        )
     return True
 
 
@@ -39,10 +43,16 @@ class Columns:
     """Arrays of equal length, whose rows are the samples."""
 
     def __init__(self, arrays: Sequence[Any], names: list[Any] | None, kind: Any = tuple) -> None:
-        """Without `names`, a row is a `kind` of tuple; or if that is None, the one array's row."""
+        """With `names`, a sample is a dict. Otherwise it is a tuple, or a named tuple of `kind`.
+
+        If `kind` is None there is only one array, and a sample is a row of that array.
+        """
         lengths = [int(array.shape[0]) if len(array.shape) else 0 for array in arrays]
         if len(set(lengths)) > 1:
-            raise OnwardError(f"The dataset's arrays have different lengths: {lengths}.")
+            raise OnwardError(
+                f"The dataset's arrays have different lengths: {lengths}. Each must have one row "
+                "for each sample."
+            )
         self.arrays = arrays
         self._names = names
         self._make = getattr(kind, "_make", tuple) if kind else operator.itemgetter(0)
@@ -55,13 +65,19 @@ class Columns:
         return self.shaped([array[index] for array in self.arrays])
 
     def shaped(self, values: list[Any]) -> Any:
+        """Put one value for each array into the form of a sample."""
         if self._names is not None:
             return dict(zip(self._names, values, strict=True))
         return self._make(values)
 
 
 def unwrapped(dataset: Any) -> tuple[Any, Array | None]:
-    """The dataset under any `Subset`s, as `Columns` if it can be, and the rows that they keep."""
+    """Look through any `Subset`s around a dataset.
+
+    Returns:
+        The dataset inside, as `Columns` if it is made of arrays; and the rows of it that the
+        subsets keep, or None if there is no subset.
+    """
     kept = None
     for backend in backends.imported():
         while subset := backend.data.subset(dataset):
@@ -100,6 +116,7 @@ class Source:
         return len(self.dataset if self.kept is None else self.kept)
 
     def reader(self, seeder: Seeder) -> Callable[[Job], Any]:
+        """A function from a job to its batch, which can be sent to a worker."""
         framework = backends.current_tensors().NAME
         if self.gathers:
             return _Gatherer(self.dataset, self.kept, framework).read
@@ -113,18 +130,21 @@ class Source:
 
 
 class _Gatherer:
-    """All that can be settled for a column is settled once, since a batch takes microseconds."""
+    """Reads batches of `Columns` with one call for each array.
+
+    A batch takes microseconds, so how to read each array is decided once, ahead of time.
+    """
 
     def __init__(self, columns: Columns, kept: Array | None, framework: str) -> None:
         self._arguments = columns, kept, framework
         self._shaped, self._kept = tuple if columns.is_tuple else columns.shaped, kept
-        self._columns = [self._ways(array, framework) for array in columns.arrays]
+        self._columns = [self._functions_for(array, framework) for array in columns.arrays]
 
     @staticmethod
-    def _ways(
+    def _functions_for(
         array: Any, framework: str
     ) -> tuple[Callable[[Array, int], Any], Callable[[Any], Any]]:
-        """How to take rows, and how to make a batch of them."""
+        """A function that takes rows of the array, and one that makes a batch of those rows."""
         ops: Any = backends.tensors_of(array)
         if not ops.is_dense(array):
             raise OnwardError(
@@ -135,7 +155,7 @@ class _Gatherer:
             return lambda rows, _: ops.rows(array, rows), lambda rows: rows
         host = np.asarray(ops.to_numpy(array))
         make = (backends.tensors_named(framework) if ops is backends.arrays else ops).from_numpy
-        # `take` is the faster, but it first copies the whole of an array that is not contiguous.
+        # `take` is faster than indexing, but it first copies all of a non-contiguous array.
         take = host.take if host.flags.c_contiguous else lambda rows, _: host[rows]
         if not host.dtype.isnative:  # As in IDX and FITS files.
             return take, lambda rows: make(rows.astype(rows.dtype.newbyteorder("=")))
@@ -153,6 +173,7 @@ class _Gatherer:
 
 
 def samples_of(dataset: Any, rows: list[int]) -> Any:
+    """The samples at `rows`, in one call if the dataset has `__getitems__`."""
     read_many = getattr(dataset, "__getitems__", None)
     return read_many(rows) if read_many else [dataset[row] for row in rows]
 
@@ -160,7 +181,10 @@ def samples_of(dataset: Any, rows: list[int]) -> Any:
 def batches(
     read: Callable[[Any], Any], jobs: Iterator[Any], workers: int, pin: bool = False
 ) -> Generator[Any, None, None]:
-    """`read(job)` for each job. Workers start at the first batch, and live until this is closed."""
+    """Yield `read(job)` for each job, in order.
+
+    Workers start when the first batch is asked for, and live until the generator is closed.
+    """
     backend = backends.current()
     if not workers or backend is None:
         for job in jobs:  # Not `map`, which would take a dataset's StopIteration for the end.
@@ -176,7 +200,7 @@ def batches(
 
 
 def to_device(batch: Any, device: Any) -> Any:
-    """Move every tensor in a batch, and anything else that has `to`."""
+    """A batch of the same form, with its tensors and all else that has `to` moved to `device`."""
     if ops := backends.tensors_of(batch):
         return ops.move(batch, device)
     if callable(getattr(batch, "to", None)):
@@ -191,8 +215,8 @@ def to_device(batch: Any, device: Any) -> Any:
         return moved
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-        whole = copy.copy(batch)
+        clone = copy.copy(batch)
         for name, item in fields.items():
-            object.__setattr__(whole, name, to_device(item, device))  # It may be frozen.
-        return whole
+            object.__setattr__(clone, name, to_device(item, device))  # It may be frozen.
+        return clone
     return batch

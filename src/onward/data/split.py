@@ -1,4 +1,4 @@
-"""Cutting a step's samples into micro-batches, and dealing those to the ranks."""
+"""Cutting a step's samples into micro-batches, and dividing those among the ranks."""
 
 import itertools
 
@@ -6,11 +6,12 @@ from onward.errors import OnwardError
 
 
 def even(total: int, parts: int) -> list[int]:
-    """Sizes that differ by at most one, the larger ones first."""
+    """Cut `total` into sizes that differ by at most one: 7 in 3 parts is [3, 2, 2]."""
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
 def by_size(total: int, size: int) -> list[int]:
+    """Cut `total` into pieces of `size`, and a rest: 7 by 3 is [3, 3, 1]."""
     return [min(size, total - start) for start in range(0, total, size)]
 
 
@@ -26,18 +27,23 @@ def check_feeds_all_ranks(batch_size: int, ranks: int) -> None:
 def micro_batch_sizes(
     batch_size: int, micro_batch_size: int | None, ranks: int, before: list[int] | None
 ) -> list[int]:
-    """`before` is how this run has cut such a batch so far."""
+    """The sizes of the micro-batches of one global batch, over all ranks.
+
+    Without a `micro_batch_size`, the run keeps the sizes that it has used so far, which are
+    `before`. If there would be fewer micro-batches than ranks, each rank gets one instead.
+    """
     check_feeds_all_ranks(batch_size, ranks)
     sizes = by_size(batch_size, micro_batch_size) if micro_batch_size else before or []
     return sizes if len(sizes) >= ranks else even(batch_size, ranks)
 
 
 def shard_range(count: int, rank: int, ranks: int) -> range:
-    """Which of `count` objects in a row are this rank's."""
+    """This rank's share of `count` items: of 7 on 3 ranks, rank 1 has `range(3, 5)`."""
     shares = even(count, ranks)
     return range(sum(shares[:rank]), sum(shares[: rank + 1]))
 
 
 def slices(sizes: list[int], start: int = 0) -> list[slice]:
+    """Consecutive slices of these sizes: [3, 2] gives `0:3` and `3:5`."""
     edges = itertools.accumulate(sizes, initial=start)
     return list(itertools.starmap(slice, itertools.pairwise(edges)))

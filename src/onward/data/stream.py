@@ -1,4 +1,4 @@
-"""Iterable datasets: reading a step at a time, and going on from a saved position."""
+"""Iterable datasets: reading them a step at a time, and continuing from a saved position."""
 
 import copy
 import itertools
@@ -15,7 +15,10 @@ from onward.errors import OnwardError
 
 
 def _has_shuffle_buffer(source: Any) -> bool:
-    """Hugging Face's streams leave that out of their state, and would lose the samples in it."""
+    """Whether this is a Hugging Face stream that shuffles through a buffer.
+
+    Its `state_dict` leaves out the buffer, so a resume from that state would lose those samples.
+    """
     inner = [getattr(source, name, None) for name in ("_ex_iterable", "ex_iterable")]
     inner += getattr(source, "ex_iterables", ())
     return type(source).__name__.startswith("BufferShuffled") or any(
@@ -24,16 +27,27 @@ def _has_shuffle_buffer(source: Any) -> bool:
 
 
 class Stream:
+    """An iterable dataset, and how far a run has read it.
+
+    Attributes:
+        dataset: The user's dataset.
+        sharded: Whether the dataset gives each rank its own samples. Otherwise each rank reads
+            all the samples and keeps its share.
+        position: Where the stream stood after the last step that was handed out: the "epoch", the
+            samples "taken" in that epoch, the "steps" read in all, and the dataset's own "state"
+            or None. The run tracks this dict, so checkpoints hold its keys.
+    """
+
     def __init__(self, dataset: Any, collate_fn: Collate | None, sharded: bool) -> None:
         self.dataset, self.sharded = dataset, sharded
         self._collate_fn = collate_fn
-        # As of the last step that was handed out. A run tracks it.
         self.position: dict[str, Any] = {"epoch": 0, "taken": 0, "steps": 0, "state": None}
-        self._last: _Reader | None = None  # That of the last loop.
+        self._last: _Reader | None = None  # The reader of the last call of `steps`.
 
     def _reader(self, seed: int, epoch: int, name: str = "") -> "_Reader":
         collate = self._collate_fn or backends.current_tensors().collate
-        # The same draws on all ranks, or a shuffle before the dataset's sharding would overlap.
+        # All ranks get the same draws. Otherwise a dataset that shuffles and then takes its rank's
+        # shard would give the ranks overlapping samples.
         return _Reader(self.dataset, collate, Seeder(seed), name, epoch)
 
     def steps(
@@ -44,60 +58,74 @@ class Stream:
         workers: int,
         replayed: Callable[[int, int], None],
     ) -> Generator[Any, None, None]:
-        """This rank's micro-batches, step after step. All ranks must take the first together."""
-        own = split.shard_range(len(sizes), world.rank(), world.world_size())
+        """Yield this rank's micro-batches, step after step.
+
+        All ranks must ask for the first one together, because they then compare their samples.
+
+        Args:
+            steps: The indices of the steps to read.
+            sizes: The sizes of a step's micro-batches, over all ranks.
+            seed: The loader's seed.
+            workers: The loader's number of workers.
+            replayed: A dataset with no state of its own gets back to `position` by being read
+                again. This is called after each such step, with the steps done and their total.
+        """
+        local = split.shard_range(len(sizes), world.rank(), world.world_size())
         cuts = (
-            split.slices(sizes[own.start : own.stop])
+            split.slices(sizes[local.start : local.stop])
             if self.sharded
-            else split.slices(sizes)[own.start : own.stop]
+            else split.slices(sizes)[local.start : local.stop]
         )
         count = cuts[-1].stop if self.sharded else sum(sizes)
-        # A reader in this process goes on. One in a worker had its own copy of the dataset.
-        reader, replay = self._last or self._reader(seed, 0), 0
+        # If the last loop read in this process, its reader is at the position and goes on. If a
+        # worker read, only the worker's copy advanced, and this reader has to catch up.
+        reader, behind = self._last or self._reader(seed, 0), 0
         if self.position["state"] is None:
-            # From the very start, since an epoch may leave the dataset shuffled for the next.
-            replay = self.position["steps"] - reader.steps
+            # Read the earlier epochs again too, since each may leave the dataset shuffled anew.
+            behind = self.position["steps"] - reader.steps
         elif reader.steps != self.position["steps"]:
             (reader := self._reader(seed, 0)).resume(self.position)
         self._last = reader
-        reader.to_sketch = min(sizes) if self.sharded else count
+        reader.fingerprint_next(min(sizes) if self.sharded else count)
         jobs = itertools.chain(
-            itertools.repeat((count, []), replay),
+            itertools.repeat((count, []), behind),
             (
-                (count, [(cut, f"load/{step}/{n}") for cut, n in zip(cuts, own, strict=True)])
+                (count, [(cut, f"load/{step}/{n}") for cut, n in zip(cuts, local, strict=True)])
                 for step in steps
             ),
         )
         # One worker at most, so that the order does not depend on how a dataset splits among them.
         loaded = batches(reader.read, jobs, min(workers, 1))
         try:
-            for number in range(replay):
+            for number in range(behind):
                 next(loaded)
-                replayed(number + 1, replay)
-            for micro_batches, position, sketch in loaded:
-                if sketch is not None:
-                    self._check_ranks(sketch)
+                replayed(number + 1, behind)
+            for micro_batches, position, first_samples in loaded:
+                if first_samples is not None:
+                    self._check_ranks(first_samples)
                 self.position.update(position)
                 yield from micro_batches
         finally:
             loaded.close()
 
-    def _check_ranks(self, sketch: list[Any]) -> None:
-        sketches = collectives.gather(sketch)
-        alike = [same_data(sketches[0], other) for other in sketches[1:]]
+    def _check_ranks(self, local: list[Any]) -> None:
+        """Check that `sharded` is right, from each rank's fingerprint of its first samples."""
+        first, *others = collectives.gather(local)
+        alike = [same_data(first, other) for other in others]
         if not self.sharded and not all(alike):
             raise OnwardError(
                 "The ranks read different samples from this stream, and each would drop the "
                 "others' shares. If it gives each rank its own samples, "
                 "pass `sharded=True` to the Loader."
             )
-        if self.sharded and alike and all(alike) and not same_data(sketch, fingerprint([])):
+        if self.sharded and alike and all(alike) and not same_data(local, fingerprint([])):
             raise OnwardError(
                 "The Loader has `sharded=True`, but all ranks read the same samples. "
-                "Leave that out."
+                "Leave out `sharded`, so that each rank keeps only its share of them."
             )
 
     def each_sample_once(self, name: str, size: int, seed: int) -> Iterator[tuple[int, int, Any]]:
+        """Yield this rank's batches of one pass, as `BatchReader.each_sample_once` does."""
         reader, rank, ranks = self._reader(seed, 0, name), world.rank(), world.world_size()
         for number in itertools.count():
             with generators_kept():
@@ -109,22 +137,23 @@ class Stream:
             yield number * ranks + rank if self.sharded else number, len(samples), batch
 
     def plain_pass(
-        self, epoch: int, batch_size: int, most: int, whole_only: bool, seed: int
+        self, epoch: int, batch_size: int, micro_batch_size: int, drop_last: bool, seed: int
     ) -> Iterator[Any]:
-        """This rank's share of each batch, in pieces of at `most` that many samples."""
+        """Yield this rank's share of each global batch of one epoch, in micro-batches."""
         reader = self._reader(seed, epoch, "plain")
-        own = split.shard_range(batch_size, world.rank(), world.world_size())
-        count, first = (len(own), 0) if self.sharded else (batch_size, own.start)
-        largest = -(-batch_size // world.world_size())  # All ranks must have equally many pieces.
-        cuts = split.slices(split.even(len(own), -(-largest // most)), first)
+        local = split.shard_range(batch_size, world.rank(), world.world_size())
+        count, first = (len(local), 0) if self.sharded else (batch_size, local.start)
+        # The largest share sets the number of micro-batches, so that it is equal on all ranks.
+        largest = -(-batch_size // world.world_size())
+        cuts = split.slices(split.even(len(local), -(-largest // micro_batch_size)), first)
         for number in itertools.count():
             with generators_kept():
                 samples = reader.take(count)
-                if len(samples) < (count if whole_only else 1):
+                if len(samples) < (count if drop_last else 1):
                     return
                 pieces = [
                     reader.collate(
-                        samples[cut], f"load/plain/{epoch}/{number}/{own.start}/{cut.start}"
+                        samples[cut], f"load/plain/{epoch}/{number}/{local.start}/{cut.start}"
                     )
                     for cut in cuts
                     if samples[cut]
@@ -133,7 +162,10 @@ class Stream:
 
 
 class _Reader:
-    """Reads in this process or in a worker. Randomness is seeded by the place in the stream."""
+    """Reads a stream, in this process or in a worker.
+
+    The dataset's random draws are seeded from the epoch and the number of samples taken so far.
+    """
 
     def __init__(
         self, dataset: Any, collate: Collate, seeder: Seeder, key: str, epoch: int
@@ -144,17 +176,23 @@ class _Reader:
         self._stateful = hasattr(dataset, "state_dict") and not _has_shuffle_buffer(dataset)
         self._state: Any = None
         self._samples: Iterator[Any] | None = None
-        self.to_sketch = 0  # How many of the next samples to compare with other ranks'.
+        self._to_fingerprint = 0
+
+    def fingerprint_next(self, count: int) -> None:
+        """Make the next step that is handed out come with a fingerprint of `count` samples."""
+        self._to_fingerprint = count
 
     def resume(self, position: dict[str, Any]) -> None:
+        """Go to a position that holds the dataset's own state. Call this before any reading."""
         self._epoch, self._taken, self.steps = (position[k] for k in ("epoch", "taken", "steps"))
         self._state = copy.deepcopy(position["state"])
 
     def take(self, count: int) -> list[Any]:
-        """Fewer than `count` at the end of the epoch."""
+        """The next `count` samples, or fewer at the end of the epoch."""
         self._seeder(f"stream/{self._key}/{self._epoch}/{self._taken}")
         if self._samples is None:
-            for backend in backends.imported():  # Or the dataset might read otherwise in a worker.
+            # A dataset that saw that it is in a worker might give other samples there.
+            for backend in backends.imported():
                 backend.data.hide_worker()
             if hasattr(self._dataset, "set_epoch"):
                 self._dataset.set_epoch(self._epoch)
@@ -170,19 +208,31 @@ class _Reader:
         return self._collate(samples)
 
     def read(self, job: tuple[int, list[tuple[slice, str]]]) -> Any:
-        """A step's micro-batches and the position after it. A short step is topped up."""
+        """Read one step. If the epoch ends within the step, the next epoch fills it up.
+
+        Args:
+            job: The number of samples to take, and the slice and the moment of each of this
+                rank's micro-batches. With no micro-batches, the step is only passed over.
+
+        Returns:
+            The micro-batches, the position after the step, and a fingerprint if one was asked
+            for. None for a step that is passed over.
+        """
         count, cuts = job
         samples = self.take(count)
         while len(samples) < count:
             if not self._taken:
-                raise OnwardError(f"The dataset gave no samples in epoch {self._epoch}.")
+                raise OnwardError(
+                    f"The dataset gave no samples in epoch {self._epoch}. Check that it is not "
+                    "empty, and that its `__iter__` starts again each time it is called."
+                )
             self._epoch, self._taken, self._samples = self._epoch + 1, 0, None
             samples += self.take(count - len(samples))
         self.steps += 1
         if not cuts:
             return None
         state = copy.deepcopy(self._dataset.state_dict()) if self._stateful else None
-        sketch = fingerprint(samples[: self.to_sketch]) if self.to_sketch else None
-        self.to_sketch = 0
+        first = fingerprint(samples[: self._to_fingerprint]) if self._to_fingerprint else None
+        self._to_fingerprint = 0
         position = {"epoch": self._epoch, "taken": self._taken, "steps": self.steps, "state": state}
-        return [self.collate(samples[cut], moment) for cut, moment in cuts], position, sketch
+        return [self.collate(samples[cut], moment) for cut, moment in cuts], position, first

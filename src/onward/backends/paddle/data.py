@@ -26,7 +26,10 @@ def hide_worker() -> None:
 
 
 class _Jobs(paddle.io.Dataset):  # type: ignore[misc]
-    """Hands a batch over as a flat list, since Paddle's loader would reshape it."""
+    """Hands a batch over as a flat list, since Paddle's loader would change any other structure.
+
+    The first item is the pickled structure, and the others are the tensors that it refers to.
+    """
 
     def __init__(self, load: Callable[[Any], Any]) -> None:
         self._load = load
@@ -87,7 +90,7 @@ def workers(
 
     def close() -> None:
         batches._try_shutdown_all(timeout=0.2)
-        for worker in batches._workers:  # One that is in the middle of a batch.
+        for worker in batches._workers:  # A worker in the middle of a batch is still running.
             worker.terminate()
             worker.join()
 

@@ -31,7 +31,7 @@ def place(model: Any, device: Any) -> None:
 
 @contextmanager
 def be_deterministic(device: Any) -> Iterator[None]:
-    """On the CPU, Paddle takes one thread unless it is told otherwise."""
+    """Threads need no setting: on the CPU, Paddle uses one unless it is told otherwise."""
     wanted = {"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1}
     before = paddle.get_flags(list(wanted)) if is_accelerator(device) else {}
     paddle.set_flags({name: wanted[name] for name in before})

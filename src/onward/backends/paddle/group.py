@@ -15,7 +15,7 @@ import paddle.distributed as dist
 
 from onward.backends.gpus import gpu_number
 from onward.backends.paddle import tensors
-from onward.backends.protocol import Array, Store, Tensor
+from onward.backends.protocol import Array, KeyValueStore, Tensor
 
 
 def position() -> tuple[int, int] | None:
@@ -23,9 +23,9 @@ def position() -> tuple[int, int] | None:
 
 
 def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
-    """Paddle's ranks cannot meet in a file. Other launchers than its own set none of its names."""
-    ours = "PADDLE_TRAINER_ID" not in os.environ
-    if ours:
+    """Paddle cannot use `store_file`. It reads its own variables, which only its launcher sets."""
+    other_launcher = "PADDLE_TRAINER_ID" not in os.environ
+    if other_launcher:
         master = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         os.environ.update(
             PADDLE_TRAINER_ID=str(rank),
@@ -36,20 +36,30 @@ def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
         )
     kind, _, number = paddle.get_device().partition(":")
     if kind == "gpu":
-        if ours and number == "0" and local_rank:  # Nothing has chosen a GPU for this rank yet.
+        if (
+            other_launcher and number == "0" and local_rank
+        ):  # Nothing has chosen a GPU for this rank yet.
             number = str(gpu_number(None, local_rank, paddle.device.cuda.device_count()))
         os.environ["FLAGS_selected_gpus"] = number  # `init_parallel_env` goes to this one.
     else:
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
-    if rank and ours:
+    if rank and other_launcher:
         _wait_for_store(os.environ["PADDLE_MASTER"])
     dist.init_parallel_env()
-    if ours and not rank and os.environ["MASTER_ADDR"] == "127.0.0.1" and sys.platform == "linux":
+    if (
+        other_launcher
+        and not rank
+        and os.environ["MASTER_ADDR"] == "127.0.0.1"
+        and sys.platform == "linux"
+    ):
         _keep_to_loopback(int(os.environ["MASTER_PORT"]))
 
 
 def _keep_to_loopback(port: int) -> None:
-    """Paddle's store listens on all interfaces, whatever address it is given."""
+    """Bind the store's socket to loopback. Paddle listens on all interfaces, whatever it is told.
+
+    Paddle does not expose the socket, so it is found among the process's descriptors by its port.
+    """
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):  # It was closed meanwhile.
             # Closing a copy of a file's descriptor would drop the process's lock on that file.
@@ -62,7 +72,7 @@ def _keep_to_loopback(port: int) -> None:
 
 
 def _wait_for_store(address: str) -> None:
-    """If its first try is too early, Paddle sleeps for three seconds."""
+    """Wait until rank 0 listens. If Paddle's first try to connect fails, it sleeps for 3 s."""
     host, _, port = address.rpartition(":")
     for _ in range(200):
         with contextlib.suppress(OSError), socket.create_connection((host, int(port)), timeout=1):
@@ -86,7 +96,9 @@ class _Store:
         self.count(f"{key}/set")
 
     def get(self, key: str) -> str | None:
-        with self._lock:  # Its `get` would wait for the key, and it has no `check`.
+        # Paddle's `get` waits for the key, and there is no `check`. So `put` also raises a counter,
+        # which can be read without waiting.
+        with self._lock:
             return self._shared.get(key).decode() if self._shared.add(f"{key}/set", 0) else None
 
     def count(self, key: str) -> int:
@@ -94,7 +106,7 @@ class _Store:
             return int(self._shared.add(key, 1))
 
 
-def store() -> Store:
+def store() -> KeyValueStore:
     return _Store()
 
 
@@ -103,9 +115,9 @@ def _on_device(array: Array) -> Tensor:
     return x if paddle.get_device() == "cpu" else x.to(paddle.get_device())
 
 
-def all_gather(rows: Array, own: Array) -> None:
+def all_gather(rows: Array, local: Array) -> None:
     whole = _on_device(rows.reshape(-1))
-    dist.stream.all_gather(whole, _on_device(own))
+    dist.stream.all_gather(whole, _on_device(local))
     rows[...] = tensors.to_numpy(whole).reshape(rows.shape)
 
 
@@ -124,7 +136,7 @@ def broadcast_tensors(values: Sequence[Tensor], /) -> None:
         for x in values:
             dist.broadcast(x.detach(), 0)
         return
-    # As bytes: it takes one collective, and Paddle's gloo lacks some types.
+    # Sent as bytes, since that takes only one collective and Paddle's gloo lacks some types.
     hosted = [np.ascontiguousarray(tensors.to_numpy(x)) for x in values]
     flat = np.concatenate([array.reshape(-1).view(np.uint8) for array in hosted])
     broadcast(flat, 0)
@@ -139,12 +151,12 @@ def broadcast_tensors(values: Sequence[Tensor], /) -> None:
 
 
 def trade_rows(rows: Tensor | None, received: Tensor, senders: Sequence[int]) -> None:
-    for place, sender in enumerate(senders):  # Paddle's gloo has no all-to-all.
-        row = received[place].clone()
+    for slot, sender in enumerate(senders):  # Paddle's gloo has no all-to-all.
+        row = received[slot].clone()
         parts = rows if rows is not None and sender == dist.get_rank() else None
         dist.scatter(row, None if parts is None else [part.clone() for part in parts], sender)
-        received[place] = row
+        received[slot] = row
 
 
-def gather_rows(rows: Tensor, own: Tensor) -> None:
-    dist.stream.all_gather(rows.reshape([-1]), own.clone())
+def gather_rows(rows: Tensor, local: Tensor) -> None:
+    dist.stream.all_gather(rows.reshape([-1]), local.clone())

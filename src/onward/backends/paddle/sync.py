@@ -39,14 +39,17 @@ class _Holder(paddle.nn.Layer):  # type: ignore[misc]
 class _Reducer:
     """`DataParallel` around the loss, so that the model stays as it is."""
 
-    _all: ClassVar[list[Any]] = []  # Its hooks cannot be removed, and crash once it is freed.
+    # Every wrapper is kept for the life of the process. Its hooks cannot be removed, and they would
+    # crash if it were freed.
+    _all: ClassVar[list[Any]] = []
 
     def __init__(self, model: Any) -> None:
         self._parallel = paddle.DataParallel(_Holder(bare(model)), find_unused_parameters=True)
         self._all.append(self._parallel)
 
     def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
-        # Paddle takes a parameter for unused unless this very pass reaches it.
+        # Paddle treats a parameter as unused unless this pass reaches it, even if an earlier pass
+        # left a gradient. So make the loss reach each such parameter.
         for parameter in self._parallel.parameters() if accumulated else ():
             if is_trainable(parameter) and gradient(parameter) is not None:
                 loss = loss + parameter.sum().astype(loss.dtype) * 0

@@ -61,9 +61,8 @@ def from_numpy(array: Array, dtype: str | None = None) -> Tensor:
             else paddle.empty(array.shape, dtype)
         )
     if array.dtype.name in ("uint16", "uint32", "uint64"):
-        array = array.astype(
-            np.int64
-        )  # Paddle would read uint16 as bfloat16, and lacks the others.
+        # Paddle would read uint16 as bfloat16, and it lacks the other two types.
+        array = array.astype(np.int64)
     if array.size and array.ndim and array.flags.writeable and array.flags.c_contiguous:
         # Not `from_dlpack`, whose tensors can deadlock when they are freed.
         return paddle.Tensor(value=array, place=_HOST, zero_copy=True)
@@ -142,12 +141,12 @@ def seeders() -> list[Callable[[int], object]]:
 
 
 def random_state() -> Any:
-    return {place: paddle.get_rng_state(place) for place in {"cpu", paddle.get_device()}}
+    return {name: paddle.get_rng_state(name) for name in {"cpu", paddle.get_device()}}
 
 
 def set_random_state(state: Any) -> None:
-    for place, saved in state.items():
-        paddle.set_rng_state(saved, place)
+    for name, saved in state.items():
+        paddle.set_rng_state(saved, name)
 
 
 def normal(shape: Sequence[int]) -> Array:

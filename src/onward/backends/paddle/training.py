@@ -25,7 +25,7 @@ def kind(obj: Any) -> Kind | None:
 
 
 def bare(model: Any) -> Any:
-    """Without the wrappers around it."""
+    """The model inside any `DataParallel` wrapper."""
     return model._layers if isinstance(model, paddle.DataParallel) else model
 
 
@@ -34,7 +34,7 @@ def state(obj: Any) -> dict[Any, Any]:
         return _optimizer_state(obj)
     if kind(obj) == "scheduler":
         position = obj.state_dict()
-        # That leaves out some of what changes, such as the cycle of a cosine with restarts.
+        # `state_dict` leaves out numbers that change, such as the cycle of a cosine with restarts.
         numbers = {k: v for k, v in vars(obj).items() if type(v) in (int, float)}
         numbers = {k: v for k, v in numbers.items() if k not in position and k != "base_lr"}
         return {"base_lr": getattr(obj, "base_lr", None), "position": position, "more": numbers}
@@ -48,14 +48,19 @@ def load(obj: Any, state: dict[Any, Any]) -> None:
         obj.set_state_dict(state["position"])
         vars(obj).update(state["more"])
     else:
-        own = bare(obj).state_dict()
-        if reshaped := [key for key in state if tuple(own[key].shape) != tuple(state[key].shape)]:
+        current = bare(obj).state_dict()
+        if reshaped := [
+            key for key in state if tuple(current[key].shape) != tuple(state[key].shape)
+        ]:
             raise ValueError(f"{listed(reshaped)} had another shape")
-        tensors.assign([own[key] for key in state], list(state.values()))
+        tensors.assign([current[key] for key in state], list(state.values()))
 
 
 def _optimizer_state(optimizer: Any) -> dict[Any, Any]:
-    """By each parameter's position. Paddle's own keys are names that differ between processes."""
+    """The optimizer's state, keyed by each parameter's position.
+
+    Paddle's own keys are generated names such as `linear_0.w_0`, which differ between processes.
+    """
     if hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "_inner_opt"):
         raise CheckpointError(
             f"{type(optimizer).__name__} wraps another optimizer, and Paddle gives no way to save "
@@ -82,9 +87,9 @@ def _optimizer_state(optimizer: Any) -> dict[Any, Any]:
 
 
 def _load_optimizer(optimizer: Any, saved: dict[Any, Any]) -> None:
-    own, group = optimized(optimizer), saved["param_groups"][0]
-    if len(own) != len(group["params"]):
-        raise ValueError(f"it has {len(own)} parameters, and {len(group['params'])} were saved")
+    weights, group = optimized(optimizer), saved["param_groups"][0]
+    if len(weights) != len(group["params"]):
+        raise ValueError(f"it has {len(weights)} parameters, and {len(group['params'])} were saved")
     if isinstance(optimizer._learning_rate, LRScheduler):
         load(optimizer._learning_rate, saved["scheduler"])
     else:
@@ -93,7 +98,7 @@ def _load_optimizer(optimizer: Any, saved: dict[Any, Any]) -> None:
         optimizer.state.clear()
         optimizer.state.update(saved["state"].pop("history", {}))
     for number, moments in saved["state"].items():
-        owner = own[number]
+        owner = weights[number]
         optimizer.helper = optimizer.helper or paddle.base.layer_helper.LayerHelper("optimizer")
         with paddle.no_grad():  # Paddle makes its accumulators at the first step. Make them now.
             optimizer._create_accumulators(
@@ -157,7 +162,7 @@ def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
         parameter.clear_gradient(False)
     else:
         parameter.grad = gradient
-        parameter._unset_fake_empty()  # Or, after a clearing, the next backward would overwrite it.
+        parameter._unset_fake_empty()  # Otherwise Paddle may still take it for cleared.
 
 
 def sparse_parts(gradient: Tensor) -> dict[str, Any]:
@@ -166,7 +171,7 @@ def sparse_parts(gradient: Tensor) -> dict[str, Any]:
 
 
 def set_sparse_gradient(parameter: Tensor, parts: dict[str, Any]) -> None:
-    """Only an embedding's backward pass can make one."""
+    """Only an embedding's backward pass can make a sparse gradient in Paddle, so run one."""
     trainable, parameter.trainable = parameter.trainable, True
     parameter.clear_gradient(False)
     rows, values = (parts[name].to(parameter.place) for name in ("rows", "values"))

@@ -35,7 +35,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _pinnable(batch: Any) -> Any:
-    """An expanded tensor, such as a broadcast mask, cannot be pinned as it is."""
+    """Make any expanded tensor, such as a broadcast mask, contiguous so that it can be pinned."""
 
     def is_expanded(x: Any) -> bool:
         return isinstance(x, torch.Tensor) and x.layout == torch.strided and 0 in x.stride()
@@ -63,7 +63,7 @@ def workers(
             pin_memory=pin and torch.cuda.is_available(),
             worker_init_fn=setup,
             multiprocessing_context=multiprocessing.get_start_method(allow_none=True) or default,
-            generator=torch.Generator(),  # Or it would draw from the global one.
+            generator=torch.Generator(),  # Otherwise it draws a seed from the global generator.
         )
     )
     return batches, batches._shutdown_workers

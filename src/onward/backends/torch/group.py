@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import torch.distributed
 
-from onward.backends.protocol import Array, Store
+from onward.backends.protocol import Array, KeyValueStore
 
 dist: Any = torch.distributed  # Its annotations leave out much of it.
 
-# Ending a stalled job is the `timeout` setting's decision, not the collectives'.
+# The `timeout` setting decides when a stalled job ends, so the collectives must not give up first.
 _PATIENCE = datetime.timedelta(days=7)
 _BUCKET_BYTES = 250 * 2**20
 
@@ -26,7 +26,8 @@ def position() -> tuple[int, int] | None:
 
 
 def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
-    # The first optimizer imports this. By then its default arguments would keep the group alive.
+    # Making the first optimizer imports this module. If the group existed by then, the default
+    # arguments of the module's functions would hold it, and it could never be freed.
     importlib.import_module("torch.distributed.nn.functional")
     gpus = torch.cuda.is_available() and dist.is_nccl_available()
     store = (
@@ -49,7 +50,7 @@ def leave() -> None:
     gc.collect()
     if position():
         dist.destroy_process_group()
-    time.sleep(0.1)  # If something of the script's still does, let them have the lock now.
+    time.sleep(0.1)  # If the script still refers to the group, this lets the threads finish.
 
 
 class _Store:
@@ -66,12 +67,16 @@ class _Store:
         return int(self._shared.add(key, 1))
 
 
-def store() -> Store:
+def store() -> KeyValueStore:
     return _Store()
 
 
 def _collective(call: Callable[..., Any], *arrays: Array) -> None:
-    """Run on the arrays' own memory, or through the GPU in a user's group that has only NCCL."""
+    """Run a collective that writes its result into the first array.
+
+    It works on the arrays' own memory, unless the script made a group that has only NCCL. The
+    arrays then go through the GPU.
+    """
     hosted = [torch.from_numpy(array) for array in arrays]
     if "cpu" in dist.get_backend_config():
         call(*hosted)
@@ -81,8 +86,8 @@ def _collective(call: Callable[..., Any], *arrays: Array) -> None:
     hosted[0].copy_(moved[0])
 
 
-def all_gather(rows: Array, own: Array) -> None:
-    _collective(lambda whole, part: dist.all_gather(list(whole), part), rows, own)
+def all_gather(rows: Array, local: Array) -> None:
+    _collective(lambda whole, part: dist.all_gather(list(whole), part), rows, local)
 
 
 def all_reduce(array: Array) -> None:
@@ -108,12 +113,11 @@ def trade_rows(rows: torch.Tensor | None, received: torch.Tensor, senders: Seque
     )
 
 
-def gather_rows(rows: torch.Tensor, own: torch.Tensor) -> None:
+def gather_rows(rows: torch.Tensor, local: torch.Tensor) -> None:
     if not rows.is_cpu:
-        dist.all_gather(list(rows), own)
+        dist.all_gather(list(rows), local)
         return
-    rows[dist.get_rank()] = (
-        own  # Gloo's own gather goes through fresh memory, at a third the speed.
-    )
+    # One broadcast for each row is three times as fast as gloo's gather, which uses fresh memory.
+    rows[dist.get_rank()] = local
     for work in [dist.broadcast(row, rank, async_op=True) for rank, row in enumerate(rows)]:
         work.wait()

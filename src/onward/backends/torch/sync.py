@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from onward.backends.torch.training import bare
 from onward.errors import OnwardError
 
-# The run syncs the buffers. Later versions of torch have renamed the option.
+# The run syncs the buffers itself, so DDP must not. The option's name depends on torch's version.
 _OPTIONS = inspect.signature(DistributedDataParallel).parameters
-_OWN_BUFFERS: dict[str, Any] = {
+_NO_BUFFER_SYNC: dict[str, Any] = {
     "forward_sync_buffers" if "forward_sync_buffers" in _OPTIONS else "broadcast_buffers": False
 }
 
@@ -34,7 +34,8 @@ def take_over(model: nn.Module) -> bool:
     for wrapper in wrappers:
         if wrapper.process_group.size() != torch.distributed.get_world_size():
             raise OnwardError(
-                "This model's DDP spans only some of the ranks. A run spans them all."
+                "This model's DDP spans only some of the ranks, but a run averages gradients over "
+                "all of them. Make the DDP wrapper without `process_group`."
             )
         wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
         wrapper.static_graph = False
@@ -46,7 +47,7 @@ def is_sharded(model: nn.Module) -> bool:
         return False
     if not hasattr(model, "reshard") and not hasattr(bare(model), "reshard"):
         raise OnwardError(
-            "Only parts of this model are sharded. Call `fully_shard` on the whole too."
+            "Only parts of this model are sharded. Call `fully_shard` on the whole model too."
         )
     if torch.__version__ < "2.13" and all(p.is_cpu for p in model.parameters()):
         raise OnwardError(
@@ -57,10 +58,13 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 class _Holder(nn.Module):
+    """What DDP wraps: it holds the model's parameters, and its forward pass returns the loss."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        # DDP acts only once a gradient arrives, and on some rank the loss may not reach the model.
+        # DDP acts only once a gradient arrives, and a rank's loss may not reach the model. So the
+        # first anchor is added to every loss. `_Reducer.arm` explains the second.
         first = next(p for p in model.parameters() if p.requires_grad)
         self.anchor = nn.ParameterList([nn.Parameter(first.new_zeros(())) for _ in range(2)])
 
@@ -80,13 +84,14 @@ class _Reducer:
         # Without `find_unused_parameters` DDP rebuilds its buckets after a process's first step,
         # so a resumed run on three or more ranks would add in another order.
         self._ddp = DistributedDataParallel(
-            _Holder(bare(model)), find_unused_parameters=True, init_sync=False, **_OWN_BUFFERS
+            _Holder(bare(model)), find_unused_parameters=True, init_sync=False, **_NO_BUFFER_SYNC
         )
 
     def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
         with torch.enable_grad():
-            # With no parameter outside the loss's graph, DDP advises users to turn off what a
-            # resume needs. With one that has no gradient, it waits for the GPU. So have one with.
+            # If the loss reaches every parameter, DDP warns users to turn off
+            # `find_unused_parameters`, which a resume needs. If an unused parameter has no
+            # gradient, DDP waits for the GPU. The second anchor is unused and has a gradient.
             self._ddp.module.anchor[1].real.backward()
             armed: Tensor = self._ddp(loss)
         return armed

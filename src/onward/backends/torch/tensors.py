@@ -15,7 +15,9 @@ NAME = "torch"
 
 _CARRIERS = {getattr(torch, name): getattr(torch, bits) for name, bits in arrays.CARRIERS.items()}
 _STORABLE = {*_CARRIERS} | {getattr(torch, np.dtype(code).name) for code in "?bhiqBHIQefdFD"}
-_LARGE = 1 << 22  # From this many bytes NumPy asks for huge pages, and torch does not.
+# From this many bytes on, NumPy asks for huge pages and torch does not. Large tensors on the host
+# are therefore allocated by NumPy, which saves a page fault for each 4 KiB.
+_LARGE = 1 << 22
 
 
 def is_tensor(value: Any) -> bool:
@@ -47,7 +49,7 @@ def shard(x: Any) -> tuple[Tensor, tuple[int, ...]] | None:
         return None
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    if any(place.is_partial() or type(place).__name__ == "_StridedShard" for place in x.placements):
+    if any(each.is_partial() or type(each).__name__ == "_StridedShard" for each in x.placements):
         raise TypeError(f"a tensor that is spread as {x.placements}")
     _, offset = compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)
     return x.detach().to_local(), tuple(offset)
@@ -136,7 +138,7 @@ def pick(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 def scalar(x: Any) -> Any:
     if type(x) is not Tensor and hasattr(x, "full_tensor"):  # Such as a sharded gradient's norm.
         x = x.full_tensor()
-    # The copy is for values that the script goes on to change in place.
+    # A copy, since the script may change `x` in place before the value is read.
     return x.item() if x.is_cpu else x.detach().reshape(()).clone()
 
 
@@ -156,11 +158,14 @@ def collate(samples: Sequence[Any]) -> Any:
 
 
 _on_host = torch.default_generator
-_on_device: list[torch.Generator] = []
+_on_device: list[torch.Generator] = []  # That of the process's current device, unless it is a CPU.
 
 
 def use_generator_of(device: torch.device) -> None:
-    """Include a device's generator from now on. `torch.manual_seed` would visit every GPU."""
+    """Seed, save and restore this device's generator together with the host's.
+
+    `torch.manual_seed` is not used, because it seeds every GPU and takes over 100 µs.
+    """
     _on_device.clear()
     if device.type == "cuda":
         torch.cuda.init()
@@ -170,7 +175,7 @@ def use_generator_of(device: torch.device) -> None:
 
 
 def _generators() -> list[torch.Generator]:
-    """A forked worker must not touch CUDA."""
+    """The generators in use. A forked worker has only the host's, as it must not touch CUDA."""
     return [_on_host, *(() if torch.cuda._is_in_bad_fork() else _on_device)]
 
 

@@ -27,7 +27,7 @@ def kind(obj: Any) -> Kind | None:
 
 
 def bare(model: Any) -> Any:
-    """Without the wrappers around it."""
+    """The model inside any wrappers from DDP, `DataParallel` or `torch.compile`."""
     while isinstance(model, _WRAPPERS) or "_orig_mod" in model._modules:
         model = model.module if isinstance(model, _WRAPPERS) else model._orig_mod
     return model
@@ -45,7 +45,7 @@ def state(obj: Any) -> dict[Any, Any]:
 
 def load(obj: Any, state: dict[Any, Any]) -> None:
     if isinstance(obj, nn.Module):
-        whole = bare(obj).state_dict()  # It carries the layers' versions.
+        whole = bare(obj).state_dict()  # This dict also carries the layers' version numbers.
         whole.update({key: state[_plain(key)] for key in whole if _plain(key) in state})
         bare(obj).load_state_dict(whole)
     elif isinstance(obj, torch.Generator):
@@ -60,7 +60,10 @@ def load(obj: Any, state: dict[Any, Any]) -> None:
 
 
 def _keep_groups(optimizer: torch.optim.Optimizer, held: list[dict[str, Any]]) -> None:
-    """Loading makes new groups, but the script may hold an old one, or its rate's tensor."""
+    """Put the loaded values into the `held` groups, which the optimizer had before loading.
+
+    Loading makes new dicts, but the script may still refer to an old group, or to its `lr` tensor.
+    """
     for number, (old, new) in enumerate(zip(held, optimizer.param_groups, strict=False)):
         values = dict(new)
         if isinstance(old.get("lr"), Tensor) and isinstance(new.get("lr"), Tensor):
@@ -71,7 +74,11 @@ def _keep_groups(optimizer: torch.optim.Optimizer, held: list[dict[str, Any]]) -
 
 
 def _keep_formats(optimizer: torch.optim.Optimizer, state: dict[Any, Any]) -> None:
-    """Loading rounds moments to their parameter's type, and storing forgets `channels_last`."""
+    """Give each loaded moment its saved type, and its parameter's memory layout.
+
+    torch rounds moments to their parameter's type when it loads them, and a stored tensor has lost
+    a layout such as `channels_last`.
+    """
     numbers = [number for group in state.get("param_groups", ()) for number in group["params"]]
     for number, parameter in zip(numbers, optimized(optimizer), strict=False):
         for name, saved in state["state"].get(number, {}).items():
@@ -91,12 +98,12 @@ def parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def layers(model: nn.Module) -> dict[str, nn.Module]:
-    # A compiled part stands for the layer inside it, whose mode it shares.
+    # A compiled wrapper and the layer inside it share one mode, and here they share one name.
     return {_plain(f"{name}.")[:-1]: layer for name, layer in bare(model).named_modules()}
 
 
 def buffers(model: nn.Module) -> list[Tensor]:
-    """Less expanded ones, which cannot be written to and so cannot have changed."""
+    """Expanded buffers are left out: they cannot be written to, so they cannot have changed."""
     return [
         buffer
         for layer in model.modules()
@@ -155,7 +162,7 @@ def evaluating(models: Sequence[nn.Module]) -> Iterator[None]:
         for layer, training in modes:  # Parents first, since `train` also sets the children.
             if layer.training != training:
                 layer.train(training)
-            if reshard := getattr(layer, "reshard", None):  # FSDP leaves that to `backward`.
+            if reshard := getattr(layer, "reshard", None):  # FSDP would wait for a backward pass.
                 reshard()
 
 
@@ -165,19 +172,22 @@ def rates(optimizer: torch.optim.Optimizer) -> list[float]:
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
     groups = optimizer.param_groups
-    # Kept in the groups, so that the ratios outlive a rate of 0 and are saved with the optimizer.
+    # Each group's first rate is kept in the group. The ratios between the groups then survive a
+    # rate of 0, and they are saved with the optimizer.
     for group in groups:
         if "base_lr" not in group:
             group["base_lr"] = float(group.get("initial_lr", group["lr"]))
     bases = [group["base_lr"] for group in groups]
     if "reference_lr" not in groups[0]:  # Once, since a rate that is a tensor is changed in place.
-        own = float(optimizer.defaults.get("lr", 0))
-        if "lr" in optimizer.defaults and not own and own in bases and any(bases):
+        default = float(optimizer.defaults.get("lr", 0))
+        if "lr" in optimizer.defaults and not default and default in bases and any(bases):
             raise OnwardError(
                 f"The optimizer was made with a rate of 0, and its groups have {bases}, so they "
                 "have no ratios to keep. Make it with the schedule's peak rate."
             )
-        groups[0]["reference_lr"] = own if own and own in bases else next(filter(None, bases), 0)
+        groups[0]["reference_lr"] = (
+            default if default and default in bases else next(filter(None, bases), 0)
+        )
     reference = groups[0]["reference_lr"]
     for group, base in zip(groups, bases, strict=True):
         rate = lr if base == reference or not reference else lr * (base / reference)
