@@ -91,7 +91,7 @@ def pad(
         )
     if not isinstance(multiple_of, int) or multiple_of < 1:
         raise OnwardError(
-            f"`multiple_of` is {multiple_of!r}. It must be a padded_shape number, 1 or more."
+            f"`multiple_of` is {multiple_of!r}. It must be a whole number, 1 or more."
         )
     shapes = [item.shape for item in items]
     axes = _axes(shapes, dims)
@@ -116,12 +116,8 @@ def pad(
     values = ops.full([len(items), *padded_shape], value, items[0])
     ends = (np.arange(n) >= sizes[:, [number]] for number, n in enumerate(common))
     is_padding = functools.reduce(_either, ends)
-    if (
-        len(padded_shape) == 1
-        and padded_shape[0] <= _SHORT
-        and "int" in dtypes[0]
-        and ops.device(values) is None
-    ):
+    is_short_row = len(padded_shape) == 1 and padded_shape[0] <= _SHORT
+    if is_short_row and "int" in dtypes[0] and ops.device(values) is None:
         # For short rows of tokens, one call for each row would cost more than the copying.
         ops.to_numpy(values)[~is_padding] = ops.to_numpy(ops.concatenate(items))
     else:

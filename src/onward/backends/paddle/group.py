@@ -36,9 +36,8 @@ def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
         )
     kind, _, number = paddle.get_device().partition(":")
     if kind == "gpu":
-        if (
-            other_launcher and number == "0" and local_rank
-        ):  # Nothing has chosen a GPU for this rank yet.
+        # GPU 0 on a later rank means that nothing has chosen a GPU for this rank yet.
+        if other_launcher and number == "0" and local_rank:
             number = str(gpu_number(None, local_rank, paddle.device.cuda.device_count()))
         os.environ["FLAGS_selected_gpus"] = number  # `init_parallel_env` goes to this one.
     else:
@@ -46,12 +45,8 @@ def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
     if rank and other_launcher:
         _wait_for_store(os.environ["PADDLE_MASTER"])
     dist.init_parallel_env()
-    if (
-        other_launcher
-        and not rank
-        and os.environ["MASTER_ADDR"] == "127.0.0.1"
-        and sys.platform == "linux"
-    ):
+    hosts_store = other_launcher and not rank
+    if hosts_store and os.environ["MASTER_ADDR"] == "127.0.0.1" and sys.platform == "linux":
         _keep_to_loopback(int(os.environ["MASTER_PORT"]))
 
 

@@ -98,7 +98,7 @@ def broadcast(array: Array, source: int) -> None:
     _collective(lambda x: dist.broadcast(x, source), array)
 
 
-def broadcast_tensors(tensors: Sequence[torch.Tensor]) -> None:
+def broadcast_tensors(tensors: Sequence[torch.Tensor], /) -> None:
     # As DDP does it: one collective for each type. `.data` keeps autograd's versions as they are.
     dist._broadcast_coalesced(dist.group.WORLD, [x.data for x in tensors], _BUCKET_BYTES, 0)
 
