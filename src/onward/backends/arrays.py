@@ -1,6 +1,5 @@
 """The `Tensors` protocol for NumPy arrays, which need no framework."""
 
-import ctypes
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -113,40 +112,11 @@ def seeders() -> list[Callable[[int], object]]:
     return [lambda seed: np.random.seed(seed & 0xFFFFFFFF)]
 
 
-# The raw bytes of the process's global generator when it was last read, and that state.
-_last_read: tuple[bytes, Any] = b"", None
-
-
-def _raw_state() -> bytes:
-    """The global generator's 624 words and its position. Empty if it is not the usual MT19937.
-
-    The address is part of NumPy's public interface. The bytes are only compared, never decoded.
-    """
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    is_usual = type(generator) is np.random.MT19937
-    return ctypes.string_at(generator.ctypes.state_address, 4 * 625) if is_usual else b""
-
-
 def random_state() -> Any:
-    """The global generator's state, which is read again only if the generator has changed.
-
-    A plain loop over a `Loader` saves and restores the state around each batch. That takes 9 µs
-    this way, and 63 µs through `get_state`, which copies the words one by one. Swapping in another
-    generator with `set_bit_generator` is no way out, because it drops the cached Gaussian.
-    """
-    global _last_read
-    state: Any
-    if (raw := _raw_state()) and raw == _last_read[0]:
-        # NumPy makes Gaussians in pairs, and caches the second one outside those bytes. If a draw
-        # leaves the bytes unchanged, it was the cached one. Setting the state undoes the draw.
-        drawn = np.random.standard_normal()
-        state = {**_last_read[1], "has_gauss": _raw_state() == raw, "gauss": drawn}
-        set_random_state(state)
-        return state
-    state = np.random.get_state(legacy=False)
-    if raw:  # `set_state` takes 2 µs for a list, and 58 µs for an array.
+    state: Any = np.random.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        # `set_state` takes 2 µs for a list, and 58 µs for an array.
         state["state"]["key"] = state["state"]["key"].tolist()
-    _last_read = raw, state
     return state
 
 
