@@ -1,16 +1,20 @@
-"""Finishing up when the program ends without a `close`."""
+"""Finishing up when the program ends without a `close`.
 
-import concurrent.futures.thread  # noqa: F401  Imported first, so that its pools are shut down last.
+`atexit` would be too late: by then Python has shut down its thread pools, which uploads need.
+"""
+
+# Exit hooks run in reverse order, so importing this first keeps its pools alive during ours.
+import concurrent.futures.thread  # noqa: F401
 import os
 import sys
 import threading
 from collections.abc import Callable
 
-_waiting: list[tuple[int, Callable[[], None]]] = []
+_waiting: list[tuple[int, Callable[[], None]]] = []  # Each function, and the process that added it.
 
 
 def register(finish: Callable[[], None]) -> None:
-    """Unlike with `atexit`, thread pools still work then, and remote stores need them."""
+    """Call `finish` when this process ends. The function that was registered last runs first."""
     _waiting.append((os.getpid(), finish))
 
 
@@ -36,4 +40,5 @@ def _finish_all() -> None:
                 os._exit(1)  # Python would ignore the error, and report success.
 
 
-threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+# Python has no public hook that runs before the thread pools are shut down.
+threading._register_atexit(_finish_all)  # type: ignore[attr-defined]  # noqa: SLF001

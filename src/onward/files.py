@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a power cut leaves the old content or the new, whole."""
+"""Writing files so that a kill or a power cut leaves either the old content or all of the new."""
 
 import datetime
 import os
@@ -24,7 +24,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a new, empty file to write, which takes the place of `path` if the block succeeds."""
+    """Yield a new, empty file to write. It replaces `path` if the block ends without an error."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         draft.touch()
@@ -57,7 +57,10 @@ def unused(path: Path) -> Path:
 
 
 def local(path: str | os.PathLike[str], taker: str) -> Path:
-    """A path that the user gave. As a path, a URL would quietly become a folder here."""
+    """Return a path that the user passed to the function named `taker`, and refuse a URL.
+
+    `Path("s3://bucket/a")` would silently write to a local folder named `s3:`.
+    """
     if "://" in os.fspath(path):
         raise OnwardError(f"`{taker}` takes a path, not a URL. For a run's files, set `mirror`.")
     return Path(path).expanduser()

@@ -6,7 +6,7 @@ from types import TracebackType
 
 PAUSED = 75  # The exit status of a run that can be continued: EX_TEMPFAIL.
 FOLDER = "_ONWARD_LAUNCH"
-STORE = "_ONWARD_STORE"  # Set when all ranks are on one machine, and can meet in a file.
+STORE = "_ONWARD_STORE"  # The file for the ranks' key-value store, if they share a machine.
 SUBMISSION = "_ONWARD_SUBMISSION"
 RESTARTS = "_ONWARD_RESTARTS"
 PROBE = "_ONWARD_PROBE"  # What `onward check` or `onward replay` wants to know, as JSON.
@@ -18,26 +18,27 @@ def store_file() -> str | None:
 
 
 def first_to_fail() -> bool | None:
-    """Whether no other rank of this launch has failed yet. None without such a launch.
+    """Record that this rank is failing, and return whether it is the first of its launch to fail.
 
-    The first failure is the cause. The others follow from it, or repeat it.
+    The first failure is the cause. Later ones follow from it, or repeat it. The result is None if
+    the script was not started by `onward run`.
     """
     if FOLDER not in os.environ:
         return None
-    path, own = os.path.join(os.environ[FOLDER], FAILURE), os.environ.get("RANK", "0")
+    path, rank = os.path.join(os.environ[FOLDER], FAILURE), os.environ.get("RANK", "0")
     try:
         with open(path, "x") as file:
-            file.write(own)
+            file.write(rank)
     except FileExistsError:
         with open(path) as file:
-            return file.read() == own
+            return file.read() == rank
     except OSError:
         return None
     return True
 
 
 def show_only_first_failure(rank: int) -> None:
-    """Keep the errors of ranks that lost their peer from burying that peer's traceback."""
+    """Print a traceback only on the first rank to fail, so that the others do not bury it."""
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -50,7 +51,7 @@ def show_only_first_failure(rank: int) -> None:
 
 
 def submission() -> tuple[str | None, bool]:
-    """What names this job through all its automatic restarts, and whether this is one of those."""
+    """Return an id that the job keeps through automatic restarts, and whether this is a restart."""
     names = [
         ("SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
         (SUBMISSION, RESTARTS),

@@ -15,8 +15,26 @@ T = TypeVar("T")
 def set_lr(optimizer: Any, lr: float) -> None:
     """Set the learning rate, keeping the ratios between parameter groups.
 
-    The groups that were made with the optimizer's own rate get `lr`; if there are none, the first
-    group does. The ratios are those that the groups had at the first call.
+    The ratios are those that the groups had at the first call. This changes only the calling
+    rank's optimizer, so every rank should call it with the same rate.
+
+    Args:
+        optimizer: A torch or Paddle optimizer.
+        lr: The new rate of the groups that were made with the optimizer's default rate. If there
+            are no such groups, it is the rate of the first group.
+
+    Raises:
+        OnwardError: If `optimizer` is not an optimizer, or `lr` is negative, NaN or a function.
+            Also if a torch optimizer was made with a rate of 0 while another group has a rate, or
+            if a Paddle optimizer takes its rate from an `LRScheduler`.
+
+    Examples:
+        >>> import torch
+        >>> body, head = torch.zeros(1), torch.zeros(1)
+        >>> optimizer = torch.optim.SGD([{"params": [body]}, {"params": [head], "lr": 1.0}], lr=0.5)
+        >>> set_lr(optimizer, 0.1)
+        >>> [group["lr"] for group in optimizer.param_groups]
+        [0.1, 0.2]
     """
     backend = backends.owner_of(optimizer)
     if backend is None or backend.training.kind(optimizer) != "optimizer":
@@ -29,11 +47,29 @@ def set_lr(optimizer: Any, lr: float) -> None:
 def decay_groups(
     model: Any, weight_decay: float, skip: Iterable[str] = (), skip_1d: bool = True
 ) -> list[dict[str, Any]]:
-    """Parameter groups for an optimizer: those with `weight_decay`, then those with none.
+    """Split a model's parameters into a group with weight decay and a group without.
 
-    `skip` names parameters or layers, by their full names, their last parts or glob patterns. With
-    `skip_1d`, vectors are skipped too: biases, and the scales of any norm layer, also if shaped
-    like [1, C, 1, 1]. Each parameter comes once, and frozen ones are left out.
+    Each parameter appears once, even if it is tied. Frozen parameters are left out.
+
+    Args:
+        model: A torch module or a Paddle layer.
+        weight_decay: The decay of the first group.
+        skip: Parameters or layers that get no decay, by their full names, the last parts of their
+            names, or glob patterns.
+        skip_1d: Whether vectors get no decay. These are the biases and the scales of any norm
+            layer, including a scale that is shaped like [1, C, 1, 1].
+
+    Returns:
+        Parameter groups for an optimizer, the one with decay first. An empty group is left out.
+
+    Raises:
+        OnwardError: If `model` is not a model, or a name in `skip` matches no parameter.
+
+    Examples:
+        >>> import torch
+        >>> groups = decay_groups(torch.nn.Linear(3, 2), 0.1)
+        >>> [(tuple(group["params"][0].shape), group["weight_decay"]) for group in groups]
+        [((2, 3), 0.1), ((2,), 0.0)]
     """
     backend = backends.owner_of_model(model, "decay_groups")
     training = backend.training
@@ -49,11 +85,11 @@ def decay_groups(
             )
         skipped.update(map(id, found))
     decayed: list[Any] = []
-    spared: list[Any] = []
+    undecayed: list[Any] = []
     for parameter in {id(p): p for p in named.values() if training.is_trainable(p)}.values():
         flat = skip_1d and _is_flat(tuple(parameter.shape))
-        (spared if flat or id(parameter) in skipped else decayed).append(parameter)
-    groups = ((decayed, float(weight_decay)), (spared, 0.0))
+        (undecayed if flat or id(parameter) in skipped else decayed).append(parameter)
+    groups = ((decayed, float(weight_decay)), (undecayed, 0.0))
     return [
         {"params": members, **dict.fromkeys(training.DECAY_KEYS, decay)}
         for members, decay in groups
@@ -62,16 +98,32 @@ def decay_groups(
 
 
 def _is_flat(shape: tuple[int, ...]) -> bool:
-    """A home-made norm may keep its scale as [1, C, 1, 1]. A layer with one output is [1, C]."""
+    """Whether a shape is a vector's. [1, C, 1, 1] is a norm's scale, but [1, C] is a matrix."""
     return len(shape) <= 1 or (len(shape) > 2 and sum(size > 1 for size in shape) <= 1)
 
 
 def orthogonal_(tensor: T, gain: float = 1.0) -> T:
-    """Fill a tensor of two or more axes with an orthogonal matrix times `gain`, and return it.
+    """Fill a tensor, in place, with a random orthogonal matrix times `gain`.
 
-    The matrix is the first axis against all the others, and its rows or its columns, whichever are
-    fewer, are orthonormal. That holds for a linear layer stored either way round. The draws come
-    from the tensor's framework.
+    A tensor of shape [A, B, C] is treated as a matrix of shape [A, B * C]. Its rows or its columns,
+    whichever are fewer, become orthonormal. That holds for a linear layer in torch's layout and in
+    Paddle's. The random numbers come from the generator of the tensor's framework.
+
+    Args:
+        tensor: A floating-point tensor with two or more axes.
+        gain: The factor that the orthogonal matrix is multiplied by.
+
+    Returns:
+        The same tensor.
+
+    Raises:
+        OnwardError: If `tensor` has fewer than two axes, or is not floating-point.
+
+    Examples:
+        >>> import torch
+        >>> weight = orthogonal_(torch.empty(2, 5))
+        >>> torch.allclose(weight @ weight.T, torch.eye(2), atol=1e-6)
+        True
     """
     ops = backends.tensors_of(tensor)
     shape = tuple(getattr(tensor, "shape", ()))

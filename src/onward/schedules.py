@@ -33,11 +33,11 @@ def _warmed_up(peak: float, warmup: int, start: float, after: Schedule) -> Sched
 def _decay(
     peak: float, end: float, first: int, last: int, shape: Callable[[float], float]
 ) -> Schedule:
-    """`peak` until step `first`, then along `shape`, which goes from 1 to 0, until step `last`."""
+    """Hold `peak` until step `first`, then follow `shape` from 1 to 0 until step `last`."""
     if first > last:
         raise OnwardError(
             f"The warm-up ({first} steps) is longer than the schedule ({last} steps). "
-            "`steps` includes the warm-up: shorten one or lengthen the other."
+            "`steps` includes the warm-up, so lower `warmup` or raise `steps`."
         )
 
     def schedule(step: int) -> float:
@@ -57,10 +57,22 @@ def warmup_cosine(
     end: float = 0.0,
     cycles: float = 0.5,
 ) -> Schedule:
-    """Go in a line from `start` to `peak`, then along a cosine to `end`, and stay there.
+    """Rise linearly to `peak`, then follow a cosine down to `end` and stay there.
 
-    `steps` includes the warm-up. The cosine runs through `cycles` periods; after `steps` the
-    schedule keeps its last value.
+    Args:
+        peak: The highest learning rate, reached when the warm-up ends.
+        steps: The length of the schedule, including the warm-up.
+        warmup: The number of steps of linear warm-up.
+        start: The learning rate at step 0, if there is a warm-up.
+        end: The learning rate at the cosine's lowest point.
+        cycles: How many periods of the cosine to run through. With the default, the rate falls
+            once from `peak` to `end`. After `steps`, the schedule keeps its last value.
+
+    Returns:
+        A function from the step's index to its learning rate.
+
+    Raises:
+        OnwardError: If `warmup` is negative, between 0 and 1, or more than `steps`.
 
     Examples:
         >>> schedule = warmup_cosine(2.0, steps=30, warmup=10)
@@ -77,7 +89,20 @@ def warmup_cosine(
 def warmup_linear(
     peak: float, *, steps: int, warmup: int = 0, start: float = 0.0, end: float = 0.0
 ) -> Schedule:
-    """Go in a line from `start` to `peak`, then in a line to `end`, and stay there.
+    """Rise linearly to `peak`, then fall linearly to `end` and stay there.
+
+    Args:
+        peak: The highest learning rate, reached when the warm-up ends.
+        steps: The length of the schedule, including the warm-up.
+        warmup: The number of steps of linear warm-up.
+        start: The learning rate at step 0, if there is a warm-up.
+        end: The learning rate from step `steps` on.
+
+    Returns:
+        A function from the step's index to its learning rate.
+
+    Raises:
+        OnwardError: If `warmup` is negative, between 0 and 1, or more than `steps`.
 
     Examples:
         >>> schedule = warmup_linear(2.0, steps=30, warmup=10)
@@ -88,7 +113,18 @@ def warmup_linear(
 
 
 def warmup_constant(peak: float, *, warmup: int = 0, start: float = 0.0) -> Schedule:
-    """Go in a line from `start` to `peak`, and stay there.
+    """Rise linearly to `peak`, and stay there.
+
+    Args:
+        peak: The learning rate after the warm-up.
+        warmup: The number of steps of linear warm-up.
+        start: The learning rate at step 0, if there is a warm-up.
+
+    Returns:
+        A function from the step's index to its learning rate.
+
+    Raises:
+        OnwardError: If `warmup` is negative or between 0 and 1.
 
     Examples:
         >>> [warmup_constant(2.0, warmup=10)(step) for step in (5, 10, 99)]
@@ -105,7 +141,21 @@ def warmup_step(
     warmup: int = 0,
     start: float = 0.0,
 ) -> Schedule:
-    """Go in a line from `start` to `peak`, then multiply by `factor` at each of the `milestones`.
+    """Rise linearly to `peak`, then multiply the rate by `factor` at each milestone.
+
+    Args:
+        peak: The highest learning rate, reached when the warm-up ends.
+        milestones: The steps at which the rate drops, counted from step 0 and not from the end of
+            the warm-up.
+        factor: What the rate is multiplied by at each milestone.
+        warmup: The number of steps of linear warm-up.
+        start: The learning rate at step 0, if there is a warm-up.
+
+    Returns:
+        A function from the step's index to its learning rate.
+
+    Raises:
+        OnwardError: If `warmup` is negative or between 0 and 1.
 
     Examples:
         >>> [warmup_step(2.0, milestones=[10, 20], factor=0.5)(step) for step in (9, 10, 20)]
@@ -120,7 +170,22 @@ def warmup_step(
 def warmup_stable_decay(
     peak: float, *, steps: int, decay: int, warmup: int = 0, start: float = 0.0, end: float = 0.0
 ) -> Schedule:
-    """Warm up, hold `peak`, and go in a line to `end` over the last `decay` of the `steps`.
+    """Rise linearly to `peak`, hold it, then fall linearly to `end` and stay there.
+
+    Args:
+        peak: The highest learning rate, reached when the warm-up ends.
+        steps: The length of the schedule, including the warm-up.
+        decay: The number of steps of linear decay, which ends at step `steps`.
+        warmup: The number of steps of linear warm-up.
+        start: The learning rate at step 0, if there is a warm-up.
+        end: The learning rate from step `steps` on.
+
+    Returns:
+        A function from the step's index to its learning rate.
+
+    Raises:
+        OnwardError: If `warmup` or `decay` is negative or between 0 and 1, or if together they are
+            more than `steps`.
 
     Examples:
         >>> schedule = warmup_stable_decay(2.0, steps=100, warmup=10, decay=20)

@@ -1,4 +1,7 @@
-"""Files on any store that fsspec reaches. Assumes no append, no rename and no folders."""
+"""Files on any file system that fsspec reaches.
+
+Object storage such as S3 has no append, no rename and no folders, so nothing here relies on them.
+"""
 
 import contextlib
 import os
@@ -14,40 +17,46 @@ PARTS = ".parts"
 _FEW_PARTS = 32
 
 
-def is_url(place: object) -> bool:
-    return "://" in str(place)
+def is_url(location: object) -> bool:
+    return "://" in str(location)
+
+
+def _open_filesystem(url: str) -> tuple[Any, str]:
+    """Return fsspec's file system for `url`, and the path within it."""
+    import fsspec
+
+    try:
+        # A cached listing would hide what other machines have written.
+        filesystem, path = fsspec.url_to_fs(url, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise OnwardError(f"Cannot reach {url.partition('://')[0]}:// URLs: {error}") from None
+    return filesystem, path
 
 
 class Location:
-    """A file or a prefix on a store. A file appears whole or not at all."""
+    """A file or a prefix, by its path or URL. A file that is written appears whole or not at all.
 
-    def __init__(self, url: str | os.PathLike[str]) -> None:
-        import fsspec
+    Attributes:
+        url: The path or URL as it was given.
+        path: The name that the file system uses, such as `bucket/key`.
+    """
 
+    def __init__(self, url: str | os.PathLike[str], _opened: tuple[Any, str] | None = None) -> None:
         self.url = os.fspath(url).rstrip("/")
-        # A cached listing would hide what other machines have written.
-        options: dict[str, Any] = {"use_listings_cache": False}
-        try:
-            self._store, self._path = fsspec.url_to_fs(self.url, **options)
-        except (ImportError, ValueError) as error:
-            raise OnwardError(
-                f"Cannot reach {self.url.partition('://')[0]}:// URLs: {error}"
-            ) from None
-        self._local = "local" in self._store.protocol
+        self._filesystem, self.path = _opened or _open_filesystem(self.url)
+        self._local = "local" in self._filesystem.protocol
 
     def __truediv__(self, name: str) -> "Location":
         return self.beside(f"/{name}")
 
     def beside(self, suffix: str) -> "Location":
-        """The place whose name is this one's with `suffix` added."""
-        other: Location = object.__new__(Location)
-        vars(other).update(vars(self), url=self.url + suffix, _path=self._path + suffix)
-        return other
+        """Return the location with `suffix` added to this name, on the same file system."""
+        return Location(self.url + suffix, (self._filesystem, self.path + suffix))
 
     def files(self) -> dict[str, int]:
         """The size of each file below this prefix, by its relative name."""
-        found = self._store.find(self._path, detail=True)
-        prefix = self._path.strip("/") + "/"
+        found = self._filesystem.find(self.path, detail=True)
+        prefix = self.path.strip("/") + "/"
         sizes = {name.lstrip("/"): info["size"] for name, info in found.items()}
         return {
             name[len(prefix) :]: size for name, size in sizes.items() if name.startswith(prefix)
@@ -56,72 +65,74 @@ class Location:
     def folders(self) -> list[str]:
         """The names directly below this prefix."""
         with contextlib.suppress(FileNotFoundError):
-            names = self._store.ls(self._path, detail=False)
+            names = self._filesystem.ls(self.path, detail=False)
             return sorted(posixpath.basename(name.rstrip("/")) for name in names)
         return []
 
     def size(self) -> int | None:
         with contextlib.suppress(FileNotFoundError):
-            return int(self._store.size(self._path))
+            return int(self._filesystem.size(self.path))
         return None
 
     def read(self) -> bytes:
-        content: bytes = self._store.cat_file(self._path)
+        content: bytes = self._filesystem.cat_file(self.path)
         return content
 
     def write(self, content: bytes) -> None:
-        with self._draft() as path:
-            self._store.pipe_file(path, content)
+        with self._writing(self.path) as path:
+            self._filesystem.pipe_file(path, content)
 
     def upload(self, file: Path) -> None:
-        with self._draft() as path:
-            self._store.put_file(str(file), path)
+        with self._writing(self.path) as path:
+            self._filesystem.put_file(str(file), path)
 
     def download(self, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(file) as draft:
-            self._store.get_file(self._path, str(draft))
+            self._filesystem.get_file(self.path, str(draft))
 
     def copy_to(self, other: "Location") -> None:
-        with other._draft() as path:
-            self._store.cp_file(self._path, path)
+        """Copy this file to another location on the same file system."""
+        with self._writing(other.path) as path:
+            self._filesystem.cp_file(self.path, path)
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._store.rm_file(self._path)
+            self._filesystem.rm_file(self.path)
         if self._local:
             with contextlib.suppress(OSError):
-                os.rmdir(posixpath.dirname(self._path))
+                os.rmdir(posixpath.dirname(self.path))
 
     @contextlib.contextmanager
-    def _draft(self) -> Iterator[str]:
+    def _writing(self, path: str) -> Iterator[str]:
+        """Yield the name to write to: `path` itself, or on a disk a draft that then replaces it."""
         if not self._local:
-            if "s3" not in self._store.protocol:  # There it would try to make the bucket.
-                self._store.makedirs(posixpath.dirname(self._path), exist_ok=True)
-            yield self._path
+            if "s3" not in self._filesystem.protocol:  # On S3 this would try to make the bucket.
+                self._filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+            yield path
             return
-        Path(self._path).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(Path(self._path)) as draft:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(Path(path)) as draft:
             yield str(draft)
 
 
 class GrowingFile:
-    """A file that grows on a store with no append.
+    """A file that grows on a file system with no append.
 
-    New bytes go to `NAME.parts/OFFSET`. When the parts outweigh `NAME` they are joined onto it,
-    so the traffic stays linear in the file's size.
+    New bytes go to `NAME.parts/OFFSET`. Once there are many parts, and together they are as large
+    as `NAME`, they are joined onto it. So the traffic stays linear in the file's size.
     """
 
-    def __init__(self, place: Location) -> None:
-        self._place = place
-        self._parts = place.beside(PARTS)
+    def __init__(self, location: Location) -> None:
+        self._joined = location
+        self._parts = location.beside(PARTS)
         self._layout: tuple[int, dict[int, int]] | None = None
 
     def _sizes(self) -> tuple[int, dict[int, int]]:
         """The size of the joined file, and of each part by its offset."""
         if self._layout is None:
             parts = {int(n): size for n, size in self._parts.files().items() if n.isdecimal()}
-            self._layout = self._place.size() or 0, dict(sorted(parts.items()))
+            self._layout = self._joined.size() or 0, dict(sorted(parts.items()))
         return self._layout
 
     def _part(self, offset: int) -> Location:
@@ -141,7 +152,7 @@ class GrowingFile:
         return joined + sum(parts[offset] for offset in self._following())
 
     def read(self) -> bytes:
-        joined = self._place.read() if self._sizes()[0] else b""
+        joined = self._joined.read() if self._sizes()[0] else b""
         self._layout = len(joined), self._sizes()[1]
         return b"".join([joined, *(self._part(offset).read() for offset in self._following())])
 
@@ -149,18 +160,18 @@ class GrowingFile:
         if not content:
             return
         end, (joined, parts) = self.size(), self._sizes()
-        self._layout = None  # After a failure, only the store knows whether the write arrived.
-        (self._part(end) if end else self._place).write(content)
+        self._layout = None  # If the write fails, it may still have arrived, so list again.
+        (self._part(end) if end else self._joined).write(content)
         self._layout = (joined, {**parts, end: len(content)}) if end else (len(content), parts)
         if len(parts) >= _FEW_PARTS and end >= 2 * joined:
             self.join_parts()
 
     def join_parts(self) -> None:
-        """Make it one file."""
+        """Write the whole content to `NAME`, and remove the parts."""
         if parts := self._sizes()[1]:
             content = self.read()
             self._layout = None
-            self._place.write(content)
+            self._joined.write(content)
             for offset in parts:
                 self._part(offset).remove()
 
@@ -168,9 +179,10 @@ class GrowingFile:
         """Keep only the first `size` bytes."""
         joined, parts = self._sizes()
         self._layout = None
-        # From the end, so that an interruption leaves no gap for stale parts to hide behind.
+        # Work from the end. Otherwise an interruption could leave old parts behind a gap, and they
+        # would count as content again once the file had grown up to them.
         for offset, length in reversed([(0, joined), *parts.items()]):
-            piece = self._part(offset) if offset else self._place
+            piece = self._part(offset) if offset else self._joined
             if offset >= size and length:
                 piece.remove()
             elif offset + length > size:

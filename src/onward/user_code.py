@@ -13,8 +13,8 @@ import xxhash
 _ONWARD = str(Path(__file__).parent) + os.sep
 _STANDARD = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-_REFLECTION = ("asdict", "astuple", "getattr", "vars", "__dict__")
-_not_own: set[str] = set()  # Thousands of modules, which need only one look.
+# A cache of the modules that are not the user's. torch alone imports about a thousand.
+_library_modules: set[str] = set()
 
 
 def is_onward(file: str) -> bool:
@@ -34,12 +34,16 @@ def script() -> Path | None:
 
 
 def project_root() -> Path:
+    """The script's folder, or the working folder if the user has no script."""
     main = script()
     return main.parent if main and not is_library(str(main)) else Path.cwd()
 
 
 def checksum(name: str) -> str | None:
-    """Of a file named relative to the project. Line ends do not count."""
+    """Return the checksum of a file that is named relative to the project, or None if unreadable.
+
+    Windows and Unix line endings give the same checksum.
+    """
     try:
         return xxhash.xxh3_64_hexdigest(
             (project_root() / name).read_bytes().replace(b"\r\n", b"\n")
@@ -51,12 +55,12 @@ def checksum(name: str) -> str | None:
 def own_modules(known: dict[str, str]) -> dict[str, str]:
     """The checksums of the user's imported modules, the script included, that are not `known`."""
     root, found = project_root(), {}
-    for title in sys.modules.keys() - _not_own:
-        module = sys.modules.get(title)
-        # Through `vars`, because lazy modules import on any attribute.
+    for module_name in sys.modules.keys() - _library_modules:
+        module = sys.modules.get(module_name)
+        # Use `vars`, because reading any attribute of a lazy module would import it.
         file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
         if not isinstance(file, str) or not file.endswith(".py") or is_library(file):
-            _not_own.add(title)
+            _library_modules.add(module_name)
             continue
         if "_remote_module_non_scriptable" in file or "torchinductor_" in file:
             continue  # Written by torch into a scratch folder.

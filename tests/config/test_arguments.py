@@ -3,18 +3,21 @@
 import dataclasses
 import enum
 import functools
+import gc
+import json
 import random
-import re
 import subprocess
 import sys
 import uuid
+import weakref
 from pathlib import Path
 from typing import Literal
 
 import pytest
 
 import onward
-from onward import ConfigError, parse_args
+from onward import ConfigError, OnwardError, parse_args
+from onward.config.invocation import invocation_of
 
 from processes import command, launch
 
@@ -275,21 +278,65 @@ def test_the_seed_can_be_given_like_a_key_that_the_config_lacks():
         assert (run.seed, run.config) == (4, {"lr": 0.1})
 
 
-@pytest.mark.parametrize("use", ["config.inner.used, config.table", "dataclasses.asdict(config)"])
-def test_an_override_of_a_dataclass_that_is_never_read_is_reported(write, use):
-    script = f"""
-import dataclasses, onward
-Inner = dataclasses.make_dataclass("Inner", [("used", int, 1), ("unused", int, 1)])
-config = onward.parse_args(dataclasses.make_dataclass("C", [("inner", Inner), ("table", dict)]))
-with onward.start(config):
-    print({use})
-"""
-    words = [write("a.py", script), "inner.used=2", "inner.unused=2", "table={}", "+table.a=1"]
-    output = subprocess.run([sys.executable, *words], capture_output=True, text=True).stderr
-    assert "Finished" in output
-    assert re.findall("set (.*), which the script never read", output) == (
-        [] if "asdict" in use else ["`inner.unused`"]
-    )
+def test_an_override_of_a_dataclass_is_checked_but_not_reported_as_unread(capsys):
+    onward.start(parse_args(Experiment, ["model.depth=2"])).close()
+    assert "never read" not in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="`model.width` is not a field of Model"):
+        parse_args(Experiment, ["model.depth=2", "+model.width=2"])
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_each_dataclass_instance_keeps_its_own_flags(slots):
+    kind = dataclasses.make_dataclass("Kind", [("a", int, 1)], slots=slots)
+    first, second = parse_args(kind, ["--seed=1"]), parse_args(kind, ["--seed=2"])
+    assert [invocation_of(each).flags["seed"] for each in (first, second)] == ["1", "2"]
+
+
+@pytest.mark.parametrize("default", [DEFAULT, Derived])
+def test_a_config_that_the_script_drops_is_freed_with_its_invocation(default):
+    config = parse_args(default, [])
+    references = weakref.ref(config), weakref.ref(invocation_of(config))
+    del config
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def reading_nothing():
+    onward.start(onward.parse_args({"a": 1, "seed": 1})).close()
+
+
+def test_a_run_reports_once_and_counts_the_seed_as_read():
+    output = launch(reading_nothing, 1, "none", argv=["a=2", "seed=2"]).succeed().output
+    assert (output.count("never read"), "set `a`, which" in output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('{"format": 1, "refer', "run/run.json is damaged"),
+        (b"\xff", "run/run.json is damaged"),
+        ("[]", "run/run.json is damaged"),
+        ('{"format": 1, "references": [], "attempts": [{}]}', "run/run.json is damaged"),
+        ('{"format": 99, "attempts": "changed"}', "run/run.json has format 99. Upgrade"),
+    ],
+)
+def test_a_resume_refuses_damaged_or_newer_metadata(write, text, expected):
+    write("run/run.json", text)
+    with pytest.raises(OnwardError, match=expected):
+        parse_args({"a": 1}, ["--resume=run"])
+
+
+def test_a_resume_reads_metadata_with_a_nan_and_a_word_that_is_not_utf_8(write):
+    attempts = [{"command": ["python", "caf\udce9.py"]}]
+    entries = {"format": 1, "latest": {"loss": float("nan")}, "references": []}
+    write("run/run.json", json.dumps({**entries, "attempts": attempts}))
+    write("run/config.yaml", "a: 2")
+    assert parse_args({"a": 1}, ["--resume=run"]) == {"a": 2}
+
+
+def test_parsing_without_a_dataclass_or_a_resume_does_not_import_msgspec():
+    script = "import sys, onward; onward.parse_args({'a': 1}).a; sys.exit('msgspec' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script, "a=2", "--fresh"], check=True)
 
 
 @dataclasses.dataclass

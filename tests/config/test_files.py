@@ -145,7 +145,7 @@ def test_references_mean_what_they_do_in_omegaconf(write, monkeypatch, text):
         ("a.yaml", "a: [(1, 2), (3, 4)]", "Write it with []"),
         ("a.yaml", "a: 1\n---\na: 2", "a second document"),
         ("a.yaml", "a: {b:1}", "Put a space after the colon"),
-        ("a.yaml", "a:\n\xa0\xa0b: 1", "a.yaml:2: this has a no-break space"),
+        ("a.yaml", "a:\n\xa0\xa0b: 1", "a.yaml:2: this line has a no-break space"),
         ("a.yaml", "- 1", "not a mapping"),
         ("a.yaml", "a: 1".encode("utf-16"), "not UTF-8"),
         ("a.json", '{\n"a": 1,\n}', "not valid JSON"),

@@ -1,4 +1,4 @@
-"""`onward config`."""
+"""`onward config`: print a config as a run would store it."""
 
 import json
 from pathlib import Path

@@ -21,10 +21,10 @@ from onward.dist.signals import ENDING
 from onward.errors import OnwardError
 from onward.launcher import PAUSED
 
-_KILL_SECONDS = 30
+_KILL_SECONDS = 30  # How long a rank has to end after SIGTERM, before it is killed.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Job:
     ranks: int  # On this machine.
     command: Sequence[str]  # The script and its arguments.
@@ -33,14 +33,15 @@ class Job:
 
 
 def run(job: Job) -> int:
-    """Give the exit status: 0, 75 for a paused run, or that of the rank that failed."""
+    """Run a job. Return 0, 75 if the run is paused, or the status of the rank that failed."""
     if job.command[0] != "-m" and not Path(job.command[0]).is_file():
         raise OnwardError(
             f"There is no script {job.command[0]}. Write `onward run -n N SCRIPT ...`."
         )
     if job.nodes and not backends.installed("torch"):
         raise OnwardError(
-            "Several machines take torchrun. For Paddle, use `paddle.distributed.launch`."
+            "A job on several machines needs torchrun, and torch is not installed. For Paddle, use "
+            "`paddle.distributed.launch`."
         )
     os.environ[launcher.SUBMISSION] = uuid.uuid4().hex
     if job.ranks > 1:
@@ -56,7 +57,7 @@ def run(job: Job) -> int:
 
 
 def on_ending_signals(handle: Callable[[int, object], None]) -> None:
-    """A closed terminal counts as TERM, except under `nohup`."""
+    """Call `handle` on each signal that ends a job. SIGHUP counts as SIGTERM, unless ignored."""
     for number in ENDING:
         signal.signal(number, handle)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
@@ -64,12 +65,16 @@ def on_ending_signals(handle: Callable[[int, object], None]) -> None:
 
 
 def wait_heeding_signals(futures: Sequence[concurrent.futures.Future[Any]]) -> None:
-    """A signal may land on another thread, and its handler runs only when this one wakes."""
+    """Wait for `futures`, waking every 0.1 s so that signal handlers can run.
+
+    A signal may arrive on another thread, but Python runs its handler only on the main thread.
+    """
     while concurrent.futures.wait(futures, 0.1).not_done:
         pass
 
 
 def _attempt(job: Job, folder: Path) -> tuple[int, bool]:
+    """Start the ranks once. Return the exit status, and whether a signal was received."""
     os.environ[launcher.FOLDER] = str(folder)
     options = [f"--nproc-per-node={job.ranks}", f"--log-dir={folder / 'agent'}", *job.nodes]
     if not job.nodes:  # torchrun's own stores would listen on all interfaces.
@@ -80,7 +85,7 @@ def _attempt(job: Job, folder: Path) -> tuple[int, bool]:
             os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
         options += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
         options.append(f"--rdzv-endpoint={folder / 'agent-store'}")
-    first = [
+    wrapper = [
         sys.executable,
         "-I",
         "-S",
@@ -88,7 +93,7 @@ def _attempt(job: Job, folder: Path) -> tuple[int, bool]:
         str(folder),
         str(os.getpid()),
     ]
-    command = [*first, sys.executable, "-u", *job.command]
+    command = [*wrapper, sys.executable, "-u", *job.command]
     received: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
@@ -98,7 +103,8 @@ def _attempt(job: Job, folder: Path) -> tuple[int, bool]:
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL if again else number)
-        if again or len(pids) < job.ranks:  # Those that have not started yet end with this process.
+        # Ranks that have not started yet cannot be signalled, but they end with this process.
+        if again or len(pids) < job.ranks:
             os._exit(128 + number)
 
     on_ending_signals(pass_on)
@@ -108,13 +114,14 @@ def _attempt(job: Job, folder: Path) -> tuple[int, bool]:
         else:
             agent = pool.submit(_without_torch, job.ranks, command)
         wait_heeding_signals([agent])
-    return _verdict(agent.result(), folder, received), bool(received)
+    return _report_outcome(agent.result(), folder, received), bool(received)
 
 
-def _verdict(failures: dict[int, int], folder: Path, received: list[int]) -> int:
+def _report_outcome(failures: dict[int, int], folder: Path, received: list[int]) -> int:
+    """Name the rank that caused the failure, if any failed, and return the job's exit status."""
     if not failures:
         return 0
-    # SIGTERM is how the others are ended once one has failed, so it says nothing of the cause.
+    # Once a rank has failed, the others are ended with SIGTERM, so SIGTERM is not the cause.
     causes = {
         rank: status for rank, status in failures.items() if status not in (PAUSED, -signal.SIGTERM)
     }
@@ -139,7 +146,10 @@ def _verdict(failures: dict[int, int], folder: Path, received: list[int]) -> int
 
 
 def _without_torch(ranks: int, command: list[str]) -> dict[int, int]:
-    """What torchrun does on one machine. Paddle's own launcher hides all ranks' output but one."""
+    """Do what torchrun does on one machine, and return the status of each rank that failed.
+
+    Paddle's own launcher is not used, because it shows the output of only one rank.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shared = {

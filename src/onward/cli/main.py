@@ -19,16 +19,21 @@ app = typer.Typer(
 )
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
-Place = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL.")]
-Places = Annotated[
+RunPathOrUrl = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL.")]
+Runs = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[RUN]...", help="Runs, or folders of them. By default, runs."),
+    typer.Argument(metavar="[RUN]...", help="Runs, or folders of runs. By default, ./runs."),
 ]
 Script = Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGUMENTS]...")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on while the run is live.")]
+Follow = Annotated[
+    bool, typer.Option("--follow", "-f", help="Keep updating while the run is live.")
+]
 Ranks = Annotated[
-    int, typer.Option("--ranks", "-n", "--nproc-per-node", min=1, help="Ranks on a machine.")
+    int,
+    typer.Option(
+        "--ranks", "-n", "--nproc-per-node", min=1, help="The number of ranks on each machine."
+    ),
 ]
 Slurm = Annotated[
     bool, typer.Option("--slurm", help="Submit to SLURM, and requeue when the time is up.")
@@ -37,7 +42,7 @@ Sbatch = Annotated[
     list[str] | None,
     typer.Option("--sbatch", metavar="NAME=VALUE", help="An option of sbatch, such as time=90."),
 ]
-_REST_IS_THE_SCRIPTS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+_PASS_REST_TO_SCRIPT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
 
 def _node_option(text: str) -> typer.models.OptionInfo:
@@ -72,23 +77,23 @@ def new(
 
 
 @app.command(
-    context_settings=_REST_IS_THE_SCRIPTS, epilog="Example: onward run -n 4 train.py lr=1e-3"
+    context_settings=_PASS_REST_TO_SCRIPT, epilog="Example: onward run -n 4 train.py lr=1e-3"
 )
 def run(
     command: Script,
     ranks: Ranks = 1,
-    restarts: Annotated[int, typer.Option(min=0, help="Times to go on after a failure.")] = 0,
+    restarts: Annotated[int, typer.Option(min=0, help="How often to restart after a failure.")] = 0,
     slurm: Slurm = False,
     sbatch: Sbatch = None,
-    nnodes: Annotated[str | None, _node_option("their number.")] = None,
-    node_rank: Annotated[str | None, _node_option("this one's number, from 0.")] = None,
-    master_addr: Annotated[str | None, _node_option("the address of number 0.")] = None,
-    master_port: Annotated[str | None, _node_option("a free port on it.")] = None,
+    nnodes: Annotated[str | None, _node_option("how many there are.")] = None,
+    node_rank: Annotated[str | None, _node_option("this machine's number, from 0.")] = None,
+    master_addr: Annotated[str | None, _node_option("the address of machine 0.")] = None,
+    master_port: Annotated[str | None, _node_option("a free port on machine 0.")] = None,
     rdzv_backend: Annotated[str | None, _node_option("as for torchrun.")] = None,
     rdzv_endpoint: Annotated[str | None, _node_option("as for torchrun.")] = None,
     rdzv_id: Annotated[str | None, _node_option("as for torchrun.")] = None,
     rdzv_conf: Annotated[str | None, _node_option("as for torchrun.")] = None,
-    local_addr: Annotated[str | None, _node_option("this one's own address.")] = None,
+    local_addr: Annotated[str | None, _node_option("this machine's address.")] = None,
 ) -> None:
     """Run a script on several ranks. The exit status is 75 if the run is paused."""
     from onward.cli import launch
@@ -133,7 +138,7 @@ def stop(folder: RunFolder) -> None:
 
 
 @app.command(epilog="Example: onward verify runs/config-3fa2c1d9")
-def verify(folder: Place, json: Json = False) -> None:
+def verify(folder: RunPathOrUrl, json: Json = False) -> None:
     """Check every file of a run against its checksum. The exit status is 1 if any is damaged."""
     from onward.cli.verify import verify
 
@@ -141,7 +146,7 @@ def verify(folder: Place, json: Json = False) -> None:
 
 
 @app.command(
-    context_settings=_REST_IS_THE_SCRIPTS,
+    context_settings=_PASS_REST_TO_SCRIPT,
     epilog="Example: onward sweep -j 4 train.py lr=0.1,0.01 seed=0,1,2",
 )
 def sweep(
@@ -157,7 +162,7 @@ def sweep(
     slurm: Slurm = False,
     sbatch: Sbatch = None,
 ) -> None:
-    """Run a script for each combination of values. The same command continues the rest."""
+    """Run a script for each combination of values. Run it again to continue unfinished runs."""
     from onward.cli.slurm import submit
     from onward.cli.sweep import grid, sweep
 
@@ -168,13 +173,18 @@ def sweep(
 
 
 @app.command(
-    context_settings=_REST_IS_THE_SCRIPTS, epilog="Example: onward check -n 3 train.py epochs=1"
+    context_settings=_PASS_REST_TO_SCRIPT, epilog="Example: onward check -n 3 train.py epochs=1"
 )
 def check(
     command: Script,
-    steps: Annotated[int, typer.Option(min=2, help="Steps to run. The stop is halfway.")] = 6,
+    steps: Annotated[
+        int, typer.Option(min=2, help="Steps to run. It stops and resumes halfway.")
+    ] = 6,
     ranks: Annotated[
-        int, typer.Option("--ranks", "-n", min=1, help="Check on these, and moved to one.")
+        int,
+        typer.Option(
+            "--ranks", "-n", min=1, help="Ranks to run on. With several, also resume on one."
+        ),
     ] = 1,
 ) -> None:
     """Test in scratch folders that a script resumes exactly. The exit status is 1 if not."""
@@ -185,12 +195,17 @@ def check(
 
 @app.command(epilog="Example: onward replay runs/config-3fa2c1d9 --step 4121 --each")
 def replay(
-    folder: Place,
-    step: Annotated[int, typer.Option(min=1, help="As in the metrics, counted from 1.")],
-    each: Annotated[bool, typer.Option("--each", help="Also take each sample alone.")] = False,
-    debug: Annotated[bool, typer.Option("--debug", help="Stop in pdb there, on one rank.")] = False,
+    folder: RunPathOrUrl,
+    step: Annotated[int, typer.Option(min=1, help="The step, counted from 1 as in the metrics.")],
+    each: Annotated[bool, typer.Option("--each", help="Also run each sample alone.")] = False,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Stop in pdb at that step, on one rank.")
+    ] = False,
     ranks: Annotated[
-        int | None, typer.Option("--ranks", "-n", min=1, help="By default, as it ran.")
+        int | None,
+        typer.Option(
+            "--ranks", "-n", min=1, help="The number of ranks. By default, as many as the run had."
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -202,7 +217,7 @@ def replay(
 
 @app.command(epilog="Example: onward ls --where 'lr<0.01' --sort -test/accuracy")
 def ls(
-    places: Places = None,
+    runs: Runs = None,
     where: Annotated[
         list[str] | None, typer.Option("--where", "-w", help="Such as status=paused or 'loss<0.1'.")
     ] = None,
@@ -218,11 +233,11 @@ def ls(
     """List runs, with the config keys that differ and the latest and best metrics."""
     from onward.cli.views.listing import ls
 
-    ls(places or ["runs"], where or [], sort, seeds, "json" if json else "csv" if csv else "table")
+    ls(runs or ["runs"], where or [], sort, seeds, "json" if json else "csv" if csv else "table")
 
 
 @app.command(epilog="Example: onward show runs/config-3fa2c1d9")
-def show(folder: Place, json: Json = False) -> None:
+def show(folder: RunPathOrUrl, json: Json = False) -> None:
     """Show a run's attempts and checkpoints, why it stopped, and how to continue it."""
     from onward.cli.views.show import show
 
@@ -231,7 +246,7 @@ def show(folder: Place, json: Json = False) -> None:
 
 @app.command(epilog="Example: onward logs -f runs/config-3fa2c1d9")
 def logs(
-    folder: Place,
+    folder: RunPathOrUrl,
     follow: Follow = False,
     rank: Annotated[list[int] | None, typer.Option(help="Only this rank.")] = None,
     json: Json = False,
@@ -248,7 +263,7 @@ def diff(
     b: Annotated[str, typer.Argument(metavar="B")],
     json: Json = False,
 ) -> None:
-    """Compare two runs: config, versions, code, and the first step at which their values part."""
+    """Compare two runs: config, versions, code, and the first step whose values differ."""
     from onward.cli.views.show import diff
 
     diff((a, b), json)
@@ -256,7 +271,7 @@ def diff(
 
 @app.command(epilog="Example: onward plot runs/config-* -m loss --log --follow")
 def plot(
-    places: Places = None,
+    runs: Runs = None,
     metric: Annotated[
         list[str] | None, typer.Option("--metric", "-m", help="A name or a glob pattern.")
     ] = None,
@@ -267,28 +282,28 @@ def plot(
     """Draw curves in the terminal."""
     from onward.cli.views.plot import Options, plot
 
-    plot(places or ["runs"], Options(metric or [], log, follow, json))
+    plot(runs or ["runs"], Options(metric or [], log, follow, json))
 
 
 @app.command(epilog="Example: onward report runs/config-* -o report.html")
 def report(
-    places: Places = None,
+    runs: Runs = None,
     output: Annotated[Path, typer.Option("--output", "-o")] = Path("report.html"),
 ) -> None:
     """Write one HTML file that works offline, with curves, differences and pictures."""
     from onward.cli.views.report import report
 
-    report(places or ["runs"], output)
+    report(runs or ["runs"], output)
 
 
 @app.command(epilog="Example: onward export runs/config-3fa2c1d9 --model ema -o ema.safetensors")
 def export(
-    folder: Place,
+    folder: RunPathOrUrl,
     output: Annotated[Path | None, typer.Option("--output", "-o")] = None,
     step: Annotated[
         str | None, typer.Option(help="best, last or a number. By default the best, if any.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="The name that it was tracked under.")] = None,
+    model: Annotated[str | None, typer.Option(help="The model's name in `run.track`.")] = None,
 ) -> None:
     """Write a model's weights as one plain safetensors file."""
     from onward.cli.export import export

@@ -20,13 +20,13 @@ _WARNING_SECONDS = 120  # Between SLURM's signal and the time limit.
 class Task:
     """One node's share of a job. submitit pickles it, and calls `checkpoint` before it requeues."""
 
-    def __init__(self, words: Sequence[str], ranks: int, restarts: int, patience: float) -> None:
-        self._words, self._ranks, self._restarts, self._patience = (
-            list(words),
-            ranks,
-            restarts,
-            patience,
-        )
+    def __init__(
+        self, words: Sequence[str], ranks: int, restarts: int, seconds_to_save: float
+    ) -> None:
+        self._words = list(words)
+        self._ranks = ranks
+        self._restarts = restarts
+        self._seconds_to_save = seconds_to_save
         self._process: subprocess.Popen[bytes] | None = None
 
     def __call__(self) -> int:
@@ -38,11 +38,12 @@ class Task:
             port = 20000 + int(os.environ["SLURM_JOB_ID"]) % 10000
             options += [f"--nnodes={job.num_nodes}", f"--node-rank={job.node}"]
             options += [f"--master-addr={job.hostnames[0]}", f"--master-port={port}"]
-        # Left to pause by its own clock, the run would end before anything had it requeued.
+        # Hide SLURM's end time from the run. It would pause by itself before SLURM's signal came,
+        # and then submitit would not requeue the job.
         environment = {k: v for k, v in os.environ.items() if k != "SLURM_JOB_END_TIME"}
         command = [sys.executable, "-m", "onward", "run", *options, *self._words]
         process = self._process = subprocess.Popen(command, env=environment)
-        # A cancellation and a pre-emption both come as TERM. SLURM itself requeues the second.
+        # Cancelling and pre-empting both send SIGTERM. SLURM itself requeues a pre-empted job.
         signal.signal(signal.SIGTERM, lambda *_: process.terminate())
         while not _has_ended(process):
             time.sleep(0.2)
@@ -51,15 +52,18 @@ class Task:
         return status
 
     def checkpoint(self) -> Any:
-        """Called in a signal handler, when the time is nearly up."""
+        """Make the run save and pause, and return the task to requeue.
+
+        submitit calls this in a signal handler when the time is nearly up.
+        """
         import submitit
 
         if self._process is not None:
             self._process.terminate()
-            until = time.monotonic() + self._patience
+            until = time.monotonic() + self._seconds_to_save
             while not _has_ended(self._process) and time.monotonic() < until:
                 time.sleep(0.2)
-        again = Task(self._words, self._ranks, self._restarts, self._patience)
+        again = Task(self._words, self._ranks, self._restarts, self._seconds_to_save)
         return submitit.helpers.DelayedSubmission(again)
 
 
@@ -72,7 +76,7 @@ def _has_ended(process: "subprocess.Popen[bytes]") -> bool:
 def submit(
     commands: Sequence[Sequence[str]], ranks: int, restarts: int, options: Sequence[str]
 ) -> None:
-    """Each option is `name=value`, by the names of `sbatch`."""
+    """Submit a job for each command. Each option is `name=value`, with a name of `sbatch`."""
     try:
         import submitit
         from submitit.slurm import slurm
@@ -82,7 +86,8 @@ def submit(
         raise OnwardError(f"There is no script {commands[0][0]}.")
     if not submitit.SlurmExecutor.affinity() > 0:
         raise OnwardError("There is no `srun` here. Submit from a login node of the cluster.")
-    known = inspect.signature(slurm._make_sbatch_string).parameters
+    # submitit has no public list of the options that it takes by name.
+    known = inspect.signature(slurm._make_sbatch_string).parameters  # noqa: SLF001
     chosen: dict[str, Any] = {
         "job_name": Path(commands[0][0]).stem,
         "time": 240,
@@ -108,7 +113,7 @@ def submit(
 
 
 def _minutes(text: str) -> int:
-    """From one of SLURM's forms of a time limit.
+    """Convert a time limit in any of SLURM's forms to whole minutes, rounding up.
 
     Examples:
         >>> [_minutes(text) for text in ("90", "1:30:00", "2-0", "1-2:30", "5:30")]

@@ -1,4 +1,4 @@
-"""`onward new`."""
+"""`onward new`: write a starter project."""
 
 import shlex
 from importlib import resources

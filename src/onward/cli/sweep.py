@@ -18,8 +18,8 @@ from onward.config.read import SUFFIXES
 from onward.errors import OnwardError
 from onward.launcher import PAUSED
 
-_MOST = 10_000
-_ONE_FOLDER = ("--dir", "onward.dir")
+_MAX_RUNS = 10_000
+_FOLDER_KEYS = ("--dir", "onward.dir")
 
 
 def _choices(text: str) -> list[str]:
@@ -35,7 +35,7 @@ def _choices(text: str) -> list[str]:
 
 
 def grid(words: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """Each point's label and command.
+    """Return a label and a command for each combination of the comma-separated values.
 
     Examples:
         >>> [label for label, _ in grid(["a.py", "lr=1,2", "betas=[0.9,0.99]", "seed=0"])]
@@ -58,14 +58,14 @@ def grid(words: Sequence[str]) -> list[tuple[str, list[str]]]:
             raise OnwardError(
                 f"{key} is an option of `onward sweep`, so it goes before the script."
             )
-        if key in _ONE_FOLDER or (key == "--resume" and text):
+        if key in _FOLDER_KEYS or (key == "--resume" and text):
             raise OnwardError(f"{key} would put all the runs in one folder. Use --name.")
         fixed = not equals or key in ("--device", "--ignore")
         files = word.split(",") if word.lower().endswith(SUFFIXES) and not equals else [word]
         axes.append(files if fixed else [f"{key}={choice}" for choice in _choices(text)])
-    points = list(itertools.islice(itertools.product(*axes), _MOST + 1))
-    if len(points) > _MOST:
-        raise OnwardError(f"This grid has more than {_MOST:,} runs. Split it.")
+    points = list(itertools.islice(itertools.product(*axes), _MAX_RUNS + 1))
+    if len(points) > _MAX_RUNS:
+        raise OnwardError(f"This grid has more than {_MAX_RUNS:,} runs. Split it.")
     varied = [len(axis) > 1 for axis in axes]
     return [
         (" ".join(w.lstrip("-") for w in itertools.compress(p, varied)) or words[0], list(p))
@@ -85,13 +85,13 @@ def _gpus() -> list[str]:
 
 
 def sweep(words: Sequence[str], ranks: int, jobs: int | None, devices: str | None) -> int:
+    """Run the grid. Return 1 if any run failed, else 75 if any is paused, and else 0."""
     points = grid(words)
     gpus = _gpus() if devices is None else [] if devices == "cpu" else devices.split(",")
     if gpus and len(gpus) < ranks:
         raise OnwardError(f"Each run has {ranks} ranks, and there are {len(gpus)} GPUs.")
-    groups = [",".join(gpus[at : at + ranks]) for at in range(0, len(gpus) - ranks + 1, ranks)] or [
-        ""
-    ]
+    starts = range(0, len(gpus) - ranks + 1, ranks)
+    groups = [",".join(gpus[at : at + ranks]) for at in starts] or [""]  # The GPUs of each run.
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
@@ -111,7 +111,7 @@ def sweep(words: Sequence[str], ranks: int, jobs: int | None, devices: str | Non
         if received:
             return PAUSED
         group = free.get()
-        # One thread unless told, so that a run's bits do not depend on how many go at a time.
+        # One thread by default, so that a run's result does not depend on the number of jobs.
         environment = {"OMP_NUM_THREADS": "1", **os.environ, "CUDA_VISIBLE_DEVICES": group}
         process = subprocess.Popen(
             python(ranks, command),
@@ -130,10 +130,10 @@ def sweep(words: Sequence[str], ranks: int, jobs: int | None, devices: str | Non
         free.put(group)
         status = PAUSED if status and received else status
         outcome = {0: "finished", PAUSED: "paused"}.get(status, "FAILED")
-        more = f"\n  {shlex.join(command)}\n{b''.join(tail).decode(errors='replace')}" * (
-            outcome == "FAILED"
-        )
-        print(printable(f"{outcome:<9}{label}{more}".rstrip()), flush=True)
+        message = f"{outcome:<9}{label}"
+        if outcome == "FAILED":
+            message += f"\n  {shlex.join(command)}\n{b''.join(tail).decode(errors='replace')}"
+        print(printable(message.rstrip()), flush=True)
         return status
 
     on_ending_signals(pass_on)

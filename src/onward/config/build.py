@@ -15,12 +15,26 @@ _ABSENT = object()
 
 
 def build(spec: Any, /, *args: Any, within: Any = None, **kwargs: Any) -> Any:
-    """Call the class or function that `spec` names, with its arguments and the caller's.
+    """Call the class or function that a piece of config names.
 
-    `spec` has `type` with its arguments beside it or under `args`, or has `_target_`. A list of
-    specs gives a list. A dotted name is imported. A bare one is looked up in `within`: a module,
-    a mapping, or a list of them. Nested `_target_` specs are built, and nested `type` mappings
-    are passed on as data. Unlike loading a config, this runs the code that the config names.
+    Unlike loading a config, this runs the code that the config names, so build only configs that
+    you trust. An exception from that code comes through, with a note that names the config's key.
+
+    Args:
+        spec: A mapping that has `type`, with the arguments beside it or under `args`, or that has
+            `_target_` as in Hydra. It may also be a list of such mappings. A nested `_target_`
+            mapping is built first, and a nested `type` mapping is passed on as data.
+        *args: Positional arguments, which go before those of the spec.
+        within: Where to look up a bare name such as `SGD`: a module, a mapping, or a list of them.
+            A dotted name that is not found there is imported.
+        **kwargs: Keyword arguments, in addition to those of the spec.
+
+    Returns:
+        What the call returns, or a list of results for a list of specs.
+
+    Raises:
+        ConfigError: If the spec names nothing that can be called, or if a keyword is given both by
+            the spec and by `kwargs`.
 
     Examples:
         >>> build({"type": "fractions.Fraction", "denominator": 4}, 3)
@@ -28,24 +42,24 @@ def build(spec: Any, /, *args: Any, within: Any = None, **kwargs: Any) -> Any:
     """
     if is_list(spec) or isinstance(spec, tuple):
         return [build(item, *args, within=within, **kwargs) for item in spec]
-    places = [] if within is None else within if isinstance(within, list | tuple) else [within]
-    return _build(spec, path_of(spec), list(places), args, kwargs)
+    namespaces = [] if within is None else within if isinstance(within, list | tuple) else [within]
+    return _build(spec, path_of(spec), list(namespaces), args, kwargs)
 
 
 def _build(
-    spec: Any, path: KeyPath, places: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    spec: Any, path: KeyPath, namespaces: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     where = f"`{dotted(path)}`" if path else "the spec"
     if not isinstance(spec, Mapping):
         raise ConfigError(f"`build` takes a mapping with `type` or `_target_`, not {spec!r}.")
-    naming = "_target_" if "_target_" in spec else "type"
-    if naming not in spec:
+    name_key = "_target_" if "_target_" in spec else "type"
+    if name_key not in spec:
         raise ConfigError(f"Nothing to build: {where} has no `type` or `_target_`. Add one.")
-    if naming == "type" and "args" in spec and not isinstance(spec["args"], str | int | float):
+    if name_key == "type" and "args" in spec and not isinstance(spec["args"], str | int | float):
         # Keys beside `args` are for the script to read.
         given, at = spec["args"] or {}, (*path, "args")
     else:
-        given, at = {k: spec[k] for k in spec if k != naming and k not in _HYDRA_KEYS}, path
+        given, at = {k: spec[k] for k in spec if k != name_key and k not in _HYDRA_KEYS}, path
     positional = [] if isinstance(given, Mapping) else given
     named = given if isinstance(given, Mapping) else {}
     if twice := [key for key in named if key in kwargs]:
@@ -54,46 +68,53 @@ def _build(
             "Remove one."
         )
 
-    nested = places if spec.get("_recursive_", True) else None
+    nested = namespaces if spec.get("_recursive_", True) else None
     args = (*args, *_argument([*positional, *spec.get("_args_", ())], at, nested))
     kwargs = {**{key: _argument(named[key], (*at, key), nested) for key in named}, **kwargs}
     try:
-        target = _find(spec[naming], places, where)
+        target = _find(spec[name_key], namespaces, where)
         if spec.get("_partial_"):
             return functools.partial(target, *args, **kwargs)
         return target(*args, **kwargs)
     except Exception as error:
-        error.add_note(f"while building {where} in the config ({naming}: {spec[naming]})")
+        error.add_note(f"while building {where} in the config ({name_key}: {spec[name_key]})")
         raise
 
 
-def _argument(value: Any, path: KeyPath, places: list[Any] | None) -> Any:
+def _argument(value: Any, path: KeyPath, namespaces: list[Any] | None) -> Any:
+    """Copy an argument as plain values, and build its nested specs unless `namespaces` is None."""
     if isinstance(value, Mapping):
-        if "_target_" in value and places is not None:
-            return _build(value, path, places, (), {})
-        return {key: _argument(item, (*path, key), places) for key, item in value.items()}
+        if "_target_" in value and namespaces is not None:
+            return _build(value, path, namespaces, (), {})
+        return {key: _argument(item, (*path, key), namespaces) for key, item in value.items()}
     if is_list(value):
-        return [_argument(item, (*path, i), places) for i, item in enumerate(value)]
+        return [_argument(item, (*path, i), namespaces) for i, item in enumerate(value)]
     return value
 
 
-def _find(name: Any, places: list[Any], where: str) -> Any:
+def _find(name: Any, namespaces: list[Any], where: str) -> Any:
     if callable(name):
         return name
     if not isinstance(name, str) or not all(name.split(".")):
         raise ConfigError(f"{where} names {name!r}, which is not a class or a function.")
     first, *rest = name.split(".")
-    for place in places:
-        if isinstance(place, Mapping) and name in place:
-            return place[name]
-        found = place.get(first, _ABSENT) if isinstance(place, Mapping) else _member(place, first)
+    for namespace in namespaces:
+        if isinstance(namespace, Mapping) and name in namespace:
+            return namespace[name]
+        found = (
+            namespace.get(first, _ABSENT)
+            if isinstance(namespace, Mapping)
+            else _member(namespace, first)
+        )
         if found is not _ABSENT:
             break
     else:
         found = _import(first) if rest else _ABSENT
     if found is _ABSENT:
         known = [
-            n for place in places for n in (place if isinstance(place, Mapping) else dir(place))
+            n
+            for namespace in namespaces
+            for n in (namespace if isinstance(namespace, Mapping) else dir(namespace))
         ]
         raise ConfigError(
             f"{where} names `{name}`, but `{first}` was not found."
@@ -111,6 +132,7 @@ def _find(name: Any, places: list[Any], where: str) -> Any:
 
 
 def _member(owner: Any, name: str) -> Any:
+    """Return an attribute of `owner`, or a submodule that has not been imported yet."""
     found = getattr(owner, name, _ABSENT)
     if found is _ABSENT and isinstance(owner, ModuleType) and hasattr(owner, "__path__"):
         return _import(f"{owner.__name__}.{name}")
@@ -121,6 +143,6 @@ def _import(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if error.name != name:  # The module is there, and something that it imports is not.
+        if error.name != name:  # The module exists, but one of its own imports is missing.
             raise
         return _ABSENT

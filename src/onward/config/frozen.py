@@ -1,31 +1,38 @@
-"""`Config`: a finished config, read-only, which notes what the script reads."""
+"""`Config`: a finished config, which is read-only and notes what the script reads.
+
+Every public attribute of a `Config` could be one of the user's keys. So what the package needs
+from it is in this module's functions, which reach its private attributes.
+"""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from onward.config.tree import UNKNOWN, KeyPath, Section, dotted
 from onward.errors import ConfigError, nearest
 
+if TYPE_CHECKING:
+    from onward.config.invocation import Invocation
+
 
 class MissingKeyError(ConfigError, KeyError, AttributeError):
-    """The config has no such key. `get`, `getattr` and `hasattr` treat it as they should."""
+    """The config has no such key. The other bases make `get`, `getattr` and `hasattr` work."""
 
     __str__ = ConfigError.__str__
 
 
 class ReadOnlyError(ConfigError, TypeError, AttributeError):
-    """A config was changed in place."""
+    """The script tried to change a config in place."""
 
 
 def _read_only(*_: Any, **__: Any) -> NoReturn:
     raise ReadOnlyError(
-        "A config is read-only, so that the stored one is the one that ran. "
+        "A config is read-only, so that the stored config is the one that ran. "
         "Make a changed copy with `onward.merge(config, {...})` or `config.to_dict()`."
     )
 
 
 class _Items(list[Any]):
-    """A list inside a config."""
+    """A read-only list inside a config. Copying or pickling it gives a plain list."""
 
     append = extend = insert = remove = pop = clear = sort = reverse = _read_only
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _read_only
@@ -37,7 +44,16 @@ class _Items(list[Any]):
 class Config(Mapping[Any, Any]):
     """A read-only mapping whose keys are also attributes.
 
-    A key that shares its name with a method, such as `items`, is read with brackets.
+    Nested mappings are `Config`s too, and nested lists are read-only. A key that shares its name
+    with a method, such as `items`, is read with brackets. To change a value, make a copy with
+    `merge` or `to_dict`.
+
+    Args:
+        values: Any mapping. Its nested mappings and lists are copied.
+
+    Raises:
+        ConfigError: On a change, or on reading a key that is missing. The error for a missing key
+            is also a `KeyError` and an `AttributeError`, so `get` and `hasattr` work as usual.
 
     Examples:
         >>> config = Config({"optimizer": {"lr": 0.1}})
@@ -64,7 +80,7 @@ class Config(Mapping[Any, Any]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        value = self.__dict__[name] = self[name]  # The next read is an ordinary attribute's.
+        value = self.__dict__[name] = self[name]  # Later reads skip `__getattr__`.
         return value
 
     __setattr__ = __delattr__ = __setitem__ = __delitem__ = _read_only
@@ -88,7 +104,15 @@ class Config(Mapping[Any, Any]):
         return Config, (self.to_dict(), self._path)
 
     def to_dict(self) -> dict[Any, Any]:
-        """A deep copy made of plain dicts and lists."""
+        """Make a deep copy that can be changed. Every key then counts as read by the script.
+
+        Returns:
+            The config as plain dicts and lists.
+
+        Examples:
+            >>> Config({"model": {"sizes": [64, 10]}}).to_dict()
+            {'model': {'sizes': [64, 10]}}
+        """
         return {key: thawed(self[key]) for key in self._tree}
 
 
@@ -108,13 +132,13 @@ def thawed(value: Any) -> Any:
 
 
 def is_list(value: Any) -> bool:
-    return isinstance(value, list) or type(value).__name__ == "ListConfig"  # OmegaConf's
+    return isinstance(value, list) or type(value).__name__ == "ListConfig"  # From OmegaConf.
 
 
 def tree_of(value: Any) -> Any:
-    """Any mapping as sections. A `Config` keeps its origins, and is not marked as read."""
+    """Convert any mapping to sections. A `Config` gives its own tree, and no key counts as read."""
     if isinstance(value, Config):
-        return value._tree
+        return value._tree  # noqa: SLF001  See the module's docstring.
     if isinstance(value, Mapping):
         section = Section()
         for key, item in value.items():
@@ -124,18 +148,29 @@ def tree_of(value: Any) -> Any:
 
 
 def path_of(value: Any) -> KeyPath:
-    """Where a section stands in the config that it came from."""
-    return value._path if isinstance(value, Config) else ()
+    """Return the keys that lead to a section from the top of its config."""
+    if isinstance(value, Config):
+        return value._path  # noqa: SLF001  See the module's docstring.
+    return ()
 
 
 def was_read(config: Config, path: KeyPath) -> bool:
-    """Whether the script has asked for the value at `path`."""
+    """Whether the script has read the value at `path`. A value that is gone counts as read."""
     node: Any = config
     for key in path:
         if isinstance(node, Config):
-            if key not in node._read:
+            if key not in node._read:  # noqa: SLF001  See the module's docstring.
                 return key not in node
         elif not isinstance(node, list) or key >= len(node):
             break
         node = node[key]
     return True
+
+
+def attach_invocation(config: Config, invocation: "Invocation") -> None:
+    """Keep the call of `parse_args` that gave `config` with it, for as long as it lives."""
+    vars(config)["_invocation"] = invocation
+
+
+def attached_invocation(value: Any) -> "Invocation | None":
+    return vars(value).get("_invocation") if isinstance(value, Config) else None

@@ -1,4 +1,4 @@
-"""Laying one tree over another, and following the files that a tree inherits from."""
+"""Merging one tree over another, and following the files that a tree inherits from."""
 
 import os
 import re
@@ -28,10 +28,12 @@ _DIRECTIVES = frozenset((*BASE_KEYS, "_delete_"))
 
 
 class Layers:
-    """Merges trees into a target that it owns. What is laid on top is copied, never changed.
+    """Merges trees into a target, which it changes in place. The tree on top is only copied.
 
-    A file is merged into a mapping only once, before all its heirs. So when two bases share a
-    base of their own, the second does not undo what the first changed.
+    A file is merged into a mapping only once, before all the files that inherit from it. So when
+    two bases share a base of their own, the second does not undo what the first changed.
+
+    One instance serves one config, because it counts files and values against the limits.
     """
 
     def __init__(self, *, inherit: bool = True) -> None:
@@ -41,7 +43,7 @@ class Layers:
         self._bases = 0
 
     def file(self, target: Any, path: Path, at: Origin | None = None, depth: int = 0) -> Section:
-        """Lay a file, after its bases, over `target`. `at` is where the file was named."""
+        """Merge a file, after its bases, over `target`. `at` is the line that named the file."""
         identity = os.path.realpath(path)
         if identity in self._chain:
             chain = " -> ".join(map(str, (*self._chain.values(), path)))
@@ -61,7 +63,7 @@ class Layers:
         return merged
 
     def over(self, below: Any, node: Any, origin: Origin = UNKNOWN, depth: int = 0) -> Any:
-        """`node` laid over `below`: mappings merge, and anything else replaces."""
+        """Merge `node` over `below`. Mappings merge, and any other value replaces the old one."""
         if self._values > MAX_VALUES:
             raise too_large(origin)
         if type(node) is Ambiguous:
@@ -72,7 +74,7 @@ class Layers:
             if re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?,\d*", node):
                 raise ConfigError(
                     f"{origin}: `{node}` replaces a number, but is text. Remove the comma, "
-                    "or use a point."
+                    "or use a decimal point."
                 )
             return ForScalar(node) if "${" in node else node
         if not isinstance(node, Section | list):
@@ -86,9 +88,11 @@ class Layers:
 
     def _mapping(self, below: Any, node: Section, depth: int) -> Section:
         directives = {
-            key: node[key] for key in node if key in _DIRECTIVES and self._directs(key, node[key])
+            key: node[key]
+            for key in node
+            if key in _DIRECTIVES and self._is_directive(key, node[key])
         }
-        # The arguments of one class mean nothing to another.
+        # A `!ClassName` tag for another class drops the arguments of the inherited class.
         replaces = self._deletes(directives, node) or not isinstance(below, Section)
         if replaces or (node.tagged and below.get("_target_") != node["_target_"]):
             below = Section()
@@ -106,7 +110,8 @@ class Layers:
                 target.origins[key] = origin
         return target
 
-    def _directs(self, key: str, value: Any) -> bool:
+    def _is_directive(self, key: str, value: Any) -> bool:
+        """Whether a key such as `_base_` tells how to merge, and is not one of the user's keys."""
         if type(key) is Verbatim:
             return False
         if key == "BASE" and self._inherit:  # Also an ordinary word, as in `BASE: resnet`.
@@ -125,7 +130,7 @@ class Layers:
 
 
 def is_pending(value: Any) -> bool:
-    """Whether `value` only stands for a value that is still to come."""
+    """Whether `value` is a `???` or a reference, whose real value is not known yet."""
     return type(value) in (str, ForScalar) and (value == "???" or "${" in value)
 
 
@@ -141,6 +146,6 @@ def _base_paths(key: str, names: Any, origin: Origin) -> list[Path]:
 
 
 def _tidy(path: Path) -> Path:
-    """`path` without its `..` parts, unless a link makes that another file."""
+    """Remove the `..` parts of `path`, unless a symbolic link would make that another file."""
     short = os.path.normpath(path)
     return Path(short) if os.path.realpath(short) == os.path.realpath(path) else path

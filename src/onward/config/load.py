@@ -5,7 +5,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from onward.config.frozen import Config, path_of, thawed, tree_of
+from onward.config.frozen import (
+    Config,
+    attach_invocation,
+    attached_invocation,
+    path_of,
+    thawed,
+    tree_of,
+)
 from onward.config.layers import Layers
 from onward.config.overrides import override
 from onward.config.references import resolve
@@ -14,9 +21,25 @@ from onward.errors import ConfigError
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
-    """Read a YAML, JSON or TOML file with its bases, apply `overrides`, and resolve references.
+    """Read a config file with its bases, apply overrides, and resolve its references.
 
-    Each override is `key=value`, `+key=value`, `~key` or `key=@file`. No code is run.
+    Loading runs no code from the file.
+
+    Args:
+        path: A YAML, JSON or TOML file.
+        overrides: Changes to make, in order. Each is `key=value`, `+key=value` to add a key, `~key`
+            to remove one, or `key=@file` to replace a section with a file.
+
+    Returns:
+        The finished, read-only config.
+
+    Raises:
+        ConfigError: If a file or an override cannot be understood. It names the file and the line.
+
+    Examples:
+        >>> _ = Path("small.yaml").write_text("{root: /data, train: '${root}/train'}")
+        >>> load_config("small.yaml", ["root=/small"]).train
+        '/small/train'
     """
     tree = Layers().file(None, Path(path).expanduser())
     for argument in [overrides] if isinstance(overrides, str) else overrides:
@@ -25,25 +48,42 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
 
 
 def merge(*mappings: Mapping[Any, Any]) -> Any:
-    """Merge mappings recursively into a new one. Later values win, and lists are replaced.
+    """Merge mappings recursively into a new one.
 
-    The result is a `Config` if any argument is one, and otherwise a dict.
+    Args:
+        *mappings: The mappings, which are not changed. A later value replaces an earlier one, and
+            a list is replaced as a whole.
+
+    Returns:
+        A `Config` if any argument is one, and otherwise a dict.
+
+    Raises:
+        ConfigError: If an argument is not a mapping.
 
     Examples:
         >>> merge({"a": {"b": 1, "c": [1]}}, {"a": {"c": [2]}})
         {'a': {'b': 1, 'c': [2]}}
     """
     merged = _like(mappings, _merged(*(_section(mapping, "merge") for mapping in mappings)))
-    for source in mappings:  # What is made of a parsed config was asked for in the same way.
-        if isinstance(source, Config) and "_invocation" in vars(source):
-            vars(merged).setdefault("_invocation", vars(source)["_invocation"])
+    # The flags that were parsed with a config also hold for a changed copy of it.
+    if invocation := next(filter(None, map(attached_invocation, mappings)), None):
+        attach_invocation(merged, invocation)
     return merged
 
 
 def fill(section: Mapping[Any, Any], key: str = "base") -> Any:
-    """Merge `section[key]` under each sibling mapping, and each mapping in a sibling list.
+    """Use one entry of a section as the defaults of the others.
 
-    The result is new, and has no `key`.
+    Args:
+        section: A mapping, which is not changed. The defaults are merged under each mapping in it,
+            and under each mapping in its lists. Other values stay as they are.
+        key: The entry that holds the defaults. If it is missing or null, there are none.
+
+    Returns:
+        A copy of `section` without `key`: a `Config` if `section` is one, and otherwise a dict.
+
+    Raises:
+        ConfigError: If `section` or its defaults are not a mapping.
 
     Examples:
         >>> fill({"base": {"lr": 0.1}, "head": {}, "tails": [{"lr": 0.2}]})
@@ -63,11 +103,11 @@ def fill(section: Mapping[Any, Any], key: str = "base") -> Any:
     return _like([section], result)
 
 
-def _section(mapping: Any, taker: str) -> Section:
+def _section(mapping: Any, caller: str) -> Section:
     if not isinstance(mapping, Mapping):
-        raise ConfigError(f"{taker} must be given a mapping, not {type(mapping).__name__}.")
+        raise ConfigError(f"{caller} must be given a mapping, not {type(mapping).__name__}.")
     if isinstance(mapping, Config):
-        mapping.to_dict()  # What the script reads from the copy cannot be followed back.
+        mapping.to_dict()  # Reads of the copy cannot be traced, so mark every key as read.
     tree: Section = mapping if isinstance(mapping, Section) else tree_of(mapping)
     return tree
 
@@ -80,6 +120,7 @@ def _merged(*trees: Section) -> Section:
 
 
 def _like(sources: Iterable[Mapping[Any, Any]], tree: Section) -> Any:
+    """Return `tree` as a `Config` if one of its `sources` is one, and otherwise as a dict."""
     for source in sources:
         if isinstance(source, Config):
             return Config(tree, path_of(source))

@@ -26,9 +26,9 @@ from onward.errors import ConfigError, nearest
 
 
 def override(root: Section, argument: str, *, typed: bool = True) -> KeyPath | None:
-    """Edit `root` in place, and return the path that was set, if any.
+    """Edit `root` in place, and return the path that was set. A removal returns None.
 
-    With `typed`, the value being replaced gives the type of the new one.
+    With `typed`, the old value gives the type of the new one: `lr=1` gives 1.0 if `lr` was 0.1.
     """
     name, equals, text = argument.partition("=")
     adding, removing = name.startswith("+"), name.startswith("~")
@@ -42,9 +42,10 @@ def override(root: Section, argument: str, *, typed: bool = True) -> KeyPath | N
     origin = COMMAND_LINE._replace(text=text)
     node: Any = root
     path: KeyPath = ()
-    owner = root, None  # The nearest mapping and key, which hold the origin of list items.
+    # List items have no origins of their own, so the nearest mapping and key hold theirs.
+    owner = root, None
     while True:
-        key, words = child(node, words) or _added(root, node, path, words, argument[:1])
+        key, words = child(node, words) or _add_key(root, node, path, words, argument[:1])
         path = (*path, key)
         owner = (node, key) if isinstance(node, Section) else owner
         if not words:
@@ -64,10 +65,10 @@ def override(root: Section, argument: str, *, typed: bool = True) -> KeyPath | N
     return path
 
 
-def _added(
+def _add_key(
     root: Section, node: Any, path: KeyPath, words: list[str], sign: str
 ) -> tuple[Any, list[str]]:
-    """Make room for a key that `node` lacks, or explain why not."""
+    """Add a key that `node` lacks, if that is allowed. Return it and the remaining words."""
     name, parent, adding = dotted((*path, *words)), dotted(path), sign == "+"
     if isinstance(node, list):
         if adding and words[0] == str(len(node)):
@@ -79,7 +80,7 @@ def _added(
         )
     if not isinstance(node, Section):
         raise ConfigError(
-            f"`{name}` does not exist: `{parent}` is not a mapping of its own. "
+            f"`{name}` does not exist: `{parent}` is a single value or a reference. "
             f"Override `{parent}` as a whole, or the key that it refers to."
         )
     if adding or (*path, words[0])[0] == "onward":  # Settings need not be in the file.
@@ -94,6 +95,7 @@ def _added(
 
 
 def _value(name: str, text: str, old: Any, depth: int) -> Any:
+    """Read the `text` after the `=` as a value that can replace `old`."""
     if text.startswith("@") and (isinstance(old, dict) or text.lower().endswith(SUFFIXES)):
         return Layers().file(None, Path(text[1:]).expanduser(), None, depth)
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
@@ -116,31 +118,37 @@ def _value(name: str, text: str, old: Any, depth: int) -> Any:
 
 
 def _like(old: Any, value: Any, name: str, text: str) -> Any:
-    """`value` as the kind of value that `old` is."""
+    """Convert `value` to the type of `old`, or raise if that is not possible."""
+    converted: Any
     if isinstance(old, bool):
-        if isinstance(value, Ambiguous):
-            return value.truth
-        if isinstance(value, int) and value in (0, 1):
-            return bool(value)
-        expected = "true or false"
+        converted, expected = _as_boolean(value), "true or false"
     elif isinstance(old, int | float):
-        if type(value) is int:
-            return type(old)(value)
-        if type(value) is float or text.lstrip("+-").lower() in ("inf", "nan"):
-            # A whole number may stand for a fraction, as in `weight_decay: 0`.
-            with contextlib.suppress(OverflowError, ValueError):
-                if isinstance(old, int) and int(value) == value:
-                    return int(value)
-            return float(value)
-        expected = "a number"
+        converted, expected = _as_number(old, value, text), "a number"
     elif isinstance(old, list):
-        if isinstance(value, list):
-            return value
-        expected = "a list such as [1,2]"
+        converted, expected = value if isinstance(value, list) else None, "a list such as [1,2]"
     elif isinstance(old, dict):
-        if isinstance(value, dict):
-            return value
+        converted = value if isinstance(value, dict) else None
         expected = f"a mapping: set {name}.KEY=VALUE, or swap it with {name}=@FILE"
     else:
         return value
-    raise ConfigError(f"`{name}` cannot be `{text}`. It takes {expected}.")
+    if converted is None:
+        raise ConfigError(f"`{name}` cannot be `{text}`. It takes {expected}.")
+    return converted
+
+
+def _as_boolean(value: Any) -> bool | None:
+    if isinstance(value, Ambiguous):
+        return value.truth
+    return bool(value) if isinstance(value, int) and value in (0, 1) else None
+
+
+def _as_number(old: float, value: Any, text: str) -> float | None:
+    if type(value) is int:
+        return type(old)(value)
+    if type(value) is not float and text.lstrip("+-").lower() not in ("inf", "nan"):
+        return None
+    # An integer stays one for `epochs=1e3`. But `weight_decay: 0` may be overridden with 0.1.
+    with contextlib.suppress(OverflowError, ValueError):
+        if isinstance(old, int) and int(value) == value:
+            return int(value)
+    return float(value)

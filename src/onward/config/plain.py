@@ -1,4 +1,4 @@
-"""Whatever a script uses as its config, as a tree of the plain values that can be stored."""
+"""Converting whatever a script uses as its config to plain values, which can be stored."""
 
 import argparse
 import dataclasses
@@ -13,7 +13,7 @@ from onward.errors import ConfigError
 
 
 def plain_tree(config: Any) -> Section:
-    """`config` is a mapping, a dataclass instance, a namespace, or None."""
+    """Convert a mapping, a dataclass instance, a namespace or None to a tree."""
     tree = plain({} if config is None else config)
     if not isinstance(tree, Section):
         raise ConfigError(
@@ -24,7 +24,7 @@ def plain_tree(config: Any) -> Section:
 
 
 def take_origins(tree: Any, source: Any) -> None:
-    """Give values that are still as in `source` the origins that they have there."""
+    """Copy the origin from `source` to each value of `tree` that is the same in both."""
     if isinstance(tree, list) and isinstance(source, list):
         for pair in zip(tree, source, strict=False):
             take_origins(*pair)
@@ -36,7 +36,7 @@ def take_origins(tree: Any, source: Any) -> None:
 
 
 def plain(value: Any, path: KeyPath = ()) -> Any:
-    """One value as sections, lists, text, numbers, booleans and None."""
+    """Convert a value to sections, lists, text, numbers, booleans and None."""
     if value is None or type(value) in (str, int, float, bool):
         return value
     if len(path) > MAX_DEPTH:
@@ -58,16 +58,22 @@ def plain(value: Any, path: KeyPath = ()) -> Any:
         return f"{value.__module__}.{value.__qualname__}"
     if hasattr(value, "tolist"):  # An array or one of its scalars.
         return plain(value.tolist(), path)
+    return _as_text(value, path)
+
+
+def _as_text(value: Any, path: KeyPath) -> str:
     text = str(os.fspath(value) if isinstance(value, os.PathLike) else value)
     if " at 0x" in text:
         raise ConfigError(
-            f"`{dotted(path)}` in the config is a {type(value).__name__}, which has no value that "
-            "would be the same in the next attempt. Put its name or its arguments there instead."
+            f"`{dotted(path)}` in the config is a {type(value).__name__}, which prints as a memory "
+            "address, so the next attempt would not recognize the config. Put its name or its "
+            "arguments there instead."
         )
     return text
 
 
 def _members(value: Any) -> Mapping[Any, Any] | None:
+    """Return the keys and values of anything that is stored as a mapping, and otherwise None."""
     if isinstance(value, Config):
         tree: Section = tree_of(value)
         return tree

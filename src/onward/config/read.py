@@ -1,4 +1,4 @@
-"""One config file, in any of the three formats, to a tree."""
+"""Reading one YAML, JSON or TOML file into a tree."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -41,7 +41,10 @@ def _with_lines(pattern: str, text: str) -> Iterator[tuple[re.Match[str], int]]:
 
 
 def _located(node: Any, path: KeyPath, origin: Origin, line_of: Callable[[KeyPath], int]) -> Any:
-    """Turn what `json` or `tomllib` gave into sections. Asks for lines in the file's order."""
+    """Convert what `json` or `tomllib` gave to sections, with the line of each key.
+
+    `line_of` is called once for each key, in the order of the file.
+    """
     if not isinstance(node, dict | list):
         return node.isoformat() if hasattr(node, "isoformat") else node
     if len(path) >= MAX_DEPTH:
@@ -70,7 +73,7 @@ def _read_json(text: str, source: str) -> Any:
 
 
 def _toml_lines(text: str) -> dict[KeyPath, int]:
-    """The line of each table and key, which `tomllib` does not tell."""
+    """Find the line of each table and key, which `tomllib` does not report."""
     lines: dict[KeyPath, int] = {}
     last_item: dict[KeyPath, int] = {}
     table: KeyPath = ()
@@ -107,7 +110,7 @@ SUFFIXES = tuple(_READERS)
 
 
 def read_file(path: Path, named_at: Origin | None = None) -> Section:
-    """The mapping in a file, as written: its bases and references are still to be followed."""
+    """Read the mapping in a file as it is written, without following its bases or references."""
     source, prefix = str(path), f"{named_at}: " if named_at else ""
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
@@ -134,9 +137,11 @@ def read_file(path: Path, named_at: Origin | None = None) -> Section:
 
 
 def _refuse_no_break_spaces(text: str, source: str) -> None:
-    """Text pasted from a web page has them, and YAML would take them for part of a key."""
+    """Text pasted from a web page often has no-break spaces, which YAML reads as part of a key."""
     for _, line in _with_lines(r'^[ -]*(?:"?[\w.-]+"? ?[:=])?\xa0', text) if "\xa0" in text else ():
-        raise ConfigError(f"{source}:{line}: this has a no-break space (U+00A0). Type a plain one.")
+        raise ConfigError(
+            f"{source}:{line}: this line has a no-break space (U+00A0). Type a plain space instead."
+        )
 
 
 def _refuse_hydra(root: Section) -> None:

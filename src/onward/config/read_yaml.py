@@ -1,7 +1,7 @@
-"""YAML text to a tree.
+"""Reading YAML text into a tree.
 
-This works on the parser's events, because they carry line numbers, construct no Python objects,
-and let it stop before deep nesting crashes the parser or aliases explode.
+This works on the parser's events, because they carry line numbers and construct no Python objects.
+It can also stop before deep nesting crashes the parser, or nested aliases fill the memory.
 """
 
 import re
@@ -31,7 +31,7 @@ _MERGE = object()
 
 
 def read_yaml(text: str, source: str) -> Any:
-    """The one document in `text`. An alias shares its anchor's node, so do not edit the result."""
+    """Read the one document in `text`. Do not edit the result: aliases share their nodes."""
     try:
         return _Reader(text, source).document()
     except yaml.MarkedYAMLError as error:
@@ -48,7 +48,7 @@ def read_yaml(text: str, source: str) -> Any:
 
 
 def _is_too_deep(error: yaml.YAMLError) -> bool:
-    """The parser reads ahead, and newer ones meet a limit of their own before ours."""
+    """The parser reads ahead, so newer versions reach their own limit on depth before ours."""
     return "nesting depth" in str(error)
 
 
@@ -71,7 +71,7 @@ class _Reader:
         self._next: Any = yaml.CBaseLoader(text).get_event
         self._source = source
         self._anchors: dict[str, tuple[Any, int]] = {}
-        self._values = 0  # As if every alias were written out.
+        self._values = 0  # Counted as if every alias were written out.
 
     def document(self) -> Any:
         self._next()
@@ -165,12 +165,12 @@ class _Reader:
         )
 
     def _section(self, event: Any) -> Section:
-        section = Section()
-        if event.tag not in (None, f"{_STANDARD}map"):
-            if not (name := _CLASS_TAG.fullmatch(event.tag)):
-                raise self._bad_tag(event)
-            section.put("_target_", name[1], self._origin(event))
-            section.tagged = True
+        if event.tag in (None, f"{_STANDARD}map"):
+            return Section()
+        if not (name := _CLASS_TAG.fullmatch(event.tag)):
+            raise self._bad_tag(event)
+        section = Section(tagged=True)
+        section.put("_target_", name[1], self._origin(event))
         return section
 
     def _list(self, start: Any, path: KeyPath) -> list[Any]:
@@ -198,8 +198,7 @@ class _Reader:
                 raise self._error(event, "`<<` takes a mapping or a list of mappings.")
         if not merged:
             return section
-        whole = Section()
-        whole.tagged = section.tagged
+        whole = Section(tagged=section.tagged)
         for other in (*reversed(merged), section):
             whole.update(other)
             whole.origins.update(other.origins)

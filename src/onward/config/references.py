@@ -29,9 +29,9 @@ _MARK = re.compile(r"(\\*)\$\{|\}")
 
 
 def resolve(root: Section, *, strict: bool = True) -> Section:
-    """A copy of `root` with every value final.
+    """Return a copy of `root` in which each reference is replaced by its value.
 
-    If not `strict`, whatever cannot be settled stays as it was written.
+    A broken reference, a `???` or a bare `yes` is an error if `strict`, and else stays as text.
     """
     resolved: Section = _Resolver(root, strict).value(root, (), UNKNOWN, 0)
     return resolved
@@ -55,7 +55,7 @@ class _Resolver:
             ):
                 return str(node)
             try:
-                return self._settle(node, path, origin, depth)
+                return self._special_text(node, path, origin, depth)
             except ConfigError:
                 if self._strict or self._chain or self._values > MAX_VALUES:
                     raise
@@ -67,6 +67,9 @@ class _Resolver:
         self._values += len(node)
         if isinstance(node, list):
             return [self.value(item, (*path, i), origin, depth + 1) for i, item in enumerate(node)]
+        return self._section(node, path, depth)
+
+    def _section(self, node: Section, path: KeyPath, depth: int) -> Section:
         section = Section()
         for key, item in node.items():
             here = node.origins[key]
@@ -79,7 +82,8 @@ class _Resolver:
             section.origins[key] = here
         return section
 
-    def _settle(self, text: str, path: KeyPath, origin: Origin, depth: int) -> Any:
+    def _special_text(self, text: str, path: KeyPath, origin: Origin, depth: int) -> Any:
+        """Resolve text that has a reference. Raise for a `???` or a bare `yes`."""
         name = dotted(path)
         if isinstance(text, Ambiguous):
             raise ConfigError(
@@ -100,7 +104,7 @@ class _Resolver:
             value = self._expand(text, path, origin, depth)
         finally:
             self._chain.pop()
-        if isinstance(text, ForScalar) and isinstance(value, str):  # Variables are always text.
+        if isinstance(text, ForScalar) and isinstance(value, str):  # From the environment.
             value = scalar(value)
             value = value.truth if isinstance(value, Ambiguous) else value
         if not isinstance(value, Section | list):
@@ -108,8 +112,9 @@ class _Resolver:
         return value
 
     def _expand(self, text: str, path: KeyPath, origin: Origin, depth: int) -> Any:
-        """A lone reference keeps its type. Among other text it becomes text."""
-        open_parts: list[list[Any]] = [[]]  # The text outside, then that of each open `${`.
+        """Replace each `${...}`. A lone reference keeps its type, and others become text."""
+        # A stack: the pieces of text outside any reference, then those inside each open `${`.
+        open_parts: list[list[Any]] = [[]]
         position = 0
         for mark in _MARK.finditer(text):
             open_parts[-1].append(text[position : mark.start()])
@@ -126,7 +131,7 @@ class _Resolver:
                 open_parts[-1].append(self._follow(inside, path, origin, depth))
                 if len(open_parts) == 1 and position == len(text) and text.startswith("${"):
                     parts = open_parts[0]
-                    if len(parts) == 3:  # Nothing before it, no backslashes, and the value.
+                    if len(parts) == 3:  # Two empty pieces, and then the lone reference's value.
                         return parts[2]
         if len(open_parts) > 1:
             raise ConfigError(
@@ -139,6 +144,7 @@ class _Resolver:
         return "".join(pieces)
 
     def _follow(self, reference: str, path: KeyPath, origin: Origin, depth: int) -> Any:
+        """Return the value of one reference, given the text between its braces."""
         where = f"{origin}: `{dotted(path)}`"
         resolver, colon, arguments = reference.partition(":")
         if colon and resolver == "oc.env":
@@ -174,7 +180,7 @@ class _Resolver:
 
 
 def _verbatim(node: Any) -> Any:
-    """A resolved node, marked so that resolving it again changes nothing."""
+    """Mark the text in a resolved node, so that resolving it again changes nothing."""
     if isinstance(node, list):
         return [_verbatim(item) for item in node]
     if isinstance(node, Section):

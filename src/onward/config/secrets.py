@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from onward.config.tree import MISSING, UNKNOWN, KeyPath, Origin, Section, dotted, leaves
@@ -36,7 +36,7 @@ def is_secret(key: Any, value: Any) -> bool:
     if not isinstance(key, str) or type(value) not in (str, int) or value in ("", MISSING):
         return False
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", key).lower()
-    if _SECRET_NAME.search(name):  # Of numbers, only a password can be one.
+    if _SECRET_NAME.search(name):  # A number is a secret only as a password.
         return isinstance(value, str) or "pass" in name
     if name == "pwd":  # Also the shell's name for the working folder.
         return key != "PWD" and "/" not in str(value)
@@ -48,32 +48,40 @@ def is_secret(key: Any, value: Any) -> bool:
 class Secrets:
     """The secrets of one config, and of the environment that it may have taken them from."""
 
-    def __init__(self, tree: Section, others: "Secrets | None" = None) -> None:
-        """The secrets of `others` may stand in this tree under innocent keys."""
+    def __init__(self, tree: Section, known: Iterable[str] = ()) -> None:
+        """Find the secrets in `tree`. Those in `known` are hidden too, under any key."""
         self._tree = tree
-        found = {value for name, value in os.environ.items() if is_secret(name, value)}
-        self._own: set[str] = set(others._own if others else ())
+        in_environment = {value for name, value in os.environ.items() if is_secret(name, value)}
+        self._in_config: set[str] = set(known)
         for path, value, origin in leaves(tree):
             if _under_secret_key(path, value):
-                self._own.add(str(value))
-                self._own.update(set(_DEFAULT.findall(origin.text or "")) - {"null"})
+                self._in_config.add(str(value))
+                self._in_config.update(set(_DEFAULT.findall(origin.text or "")) - {"null"})
             elif isinstance(value, str):
-                self._own.update(match[match.lastindex or 0] for match in _IN_URL.finditer(value))
+                self._in_config.update(
+                    match[match.lastindex or 0] for match in _IN_URL.finditer(value)
+                )
                 pairs = _ASSIGNMENT.findall(value) if "=" in value else ()
-                self._own.update(text for name, text in pairs if is_secret(name, text))
-        long = [text for text in found | self._own if len(text) >= _SHORTEST]
+                self._in_config.update(text for name, text in pairs if is_secret(name, text))
+        long = [text for text in in_environment | self._in_config if len(text) >= _SHORTEST]
         self._searched = sorted(long, key=len, reverse=True)
 
+    @property
+    def in_config(self) -> frozenset[str]:
+        """The secret values of the config, without those that only the environment has."""
+        return frozenset(self._in_config)
+
     def scrub(self, text: str) -> str:
-        """`text` with `???` for each known secret, and for credentials in any URL."""
+        """Replace each known secret in `text` with `???`, and the credentials in any URL."""
         for secret in self._searched:
             text = text.replace(secret, MISSING)
         return _IN_URL.sub(_hide_last_group, text) if "://" in text else text
 
     def scrub_assignments(self, text: str, *, source: bool = False) -> str:
-        """Also hide what follows `password:` and the like, for secrets that were overridden.
+        """Scrub `text`, and also hide whatever follows a name such as `password:`.
 
-        In `source` code, only a text in quotes is a value.
+        This finds a secret that a file holds but the run never saw, because it was overridden. If
+        `text` is Python `source`, only a quoted string counts as a value.
         """
 
         def hide(match: re.Match[str]) -> str:
@@ -83,7 +91,7 @@ class Secrets:
         return (_LITERAL if source else _ASSIGNMENT).sub(hide, self.scrub(text))
 
     def scrub_command(self, words: list[str]) -> list[str]:
-        """A command line, in which a secret may follow `key=` or `--key`."""
+        """Scrub a command line, in which a secret may follow `key=` or `--key`."""
         scrubbed = []
         for before, word in zip(["", *words], words, strict=False):
             key, equals, value = word.partition("=")
@@ -101,10 +109,10 @@ class Secrets:
             if self._hidden(path, value, origin) == value:
                 return value
             reference = origin.text or ""
-            # A reference may spell a secret out as its default.
+            # A reference may hold the secret itself, as in `${oc.env:KEY,the-secret}`.
             safe = "${" in reference and not any(
                 secret in re.sub(r"\$\{(oc\.env:)?[\w.]+\}", "", reference)
-                for secret in (*self._own, *self._searched)
+                for secret in (*self._in_config, *self._searched)
             )
             return Placeholder(reference if safe else MISSING)
 
@@ -112,6 +120,7 @@ class Secrets:
         return stored
 
     def hidden_keys(self) -> list[str]:
+        """Return the dotted keys whose values are hidden, wholly or in part."""
         hidden = (
             (path, value, origin)
             for path, value, origin in leaves(self._tree)
@@ -123,8 +132,8 @@ class Secrets:
             if self._hidden(path, value, origin) != value
         ]
 
-    def references(self, written: list[tuple[KeyPath, str]]) -> list[tuple[KeyPath, str]]:
-        """Those that may be stored: to other values of the config, and with no secret."""
+    def references(self, written: Sequence[tuple[KeyPath, str]]) -> list[tuple[KeyPath, str]]:
+        """Select the references that can be stored: those to other keys that hold no secret."""
         return [
             (path, text)
             for path, text in written
@@ -133,7 +142,7 @@ class Secrets:
         ]
 
     def comparable(self) -> dict[Any, Any]:
-        """The config with `???` for the secret parts, so that a new secret is no difference."""
+        """The config with `???` for the secret parts, so that changing a secret changes nothing."""
         hidden: dict[Any, Any] = _mapped(self._tree, (), UNKNOWN, self._hidden)
         return hidden
 
@@ -144,14 +153,14 @@ class Secrets:
             return value
         value = self.scrub(value)
         for name in re.findall(r"\$\{(?:oc\.env:)?([\w.]+)", origin.text or ""):
-            for secret in sorted(self._own):  # A short one, brought here by a reference.
+            for secret in sorted(self._in_config):  # A reference may bring in a short secret.
                 if _under_secret_key(tuple(name.split(".")), secret):
                     value = value.replace(secret, MISSING)
         return value
 
 
 def _under_secret_key(path: KeyPath, value: Any) -> bool:
-    joined = "_".join(map(str, path[-2:]))  # `wandb.key` is one, as `wandb_key` is.
+    joined = "_".join(map(str, path[-2:]))  # `wandb.key` counts as `wandb_key`.
     return any(is_secret(key, value) for key in (*path, joined))
 
 

@@ -1,18 +1,21 @@
-"""The settings of a run: their meanings, their spellings, and which source wins."""
+"""The settings of a run: their meanings, their spellings, and which source wins.
+
+A setting has an entry in each of `SETTINGS`, `StartSettings` and `Settings`.
+"""
 
 import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from onward.errors import ConfigError, nearest
 
 
 class Interval(NamedTuple):
-    """A number of steps or a length of time. The other one is 0."""
+    """A number of steps or a length of time. The field that is not used is 0."""
 
     steps: int = 0
     seconds: float = 0.0
@@ -63,17 +66,17 @@ def _path(value: Any) -> Path:
     return Path(value).expanduser()
 
 
-def _place(value: Any) -> Path | str:
-    """A URL stays text."""
+def _path_or_url(value: Any) -> Path | str:
+    """Return a URL as text, and anything else as a `Path`."""
     return value if isinstance(value, str) and "://" in value else _path(value)
 
 
 def _mirror(value: Any) -> Path | str | None:
-    return None if str(value).lower() in ("false", "off", "none") else _place(value)
+    return None if str(value).lower() in ("false", "off", "none") else _path_or_url(value)
 
 
 def _duration(value: Any) -> float:
-    """A bare number is seconds, and 0 is no limit."""
+    """Return seconds. A bare number is seconds already, and 0 means no limit."""
     with contextlib.suppress(ValueError):
         if str(value).lower() in ("0", "false", "off", "none"):
             return 0
@@ -85,7 +88,7 @@ def _resume(value: Any) -> bool | Path | str:
     try:
         return _flag(value)
     except ValueError:
-        return _place(value)
+        return _path_or_url(value)
 
 
 def _name(value: Any) -> str:
@@ -124,6 +127,16 @@ def _framework(value: Any) -> str:
 
 
 class Setting(NamedTuple):
+    """How one setting is read, and how `--help` shows it.
+
+    Attributes:
+        read: Converts a value from any source. For a bad value it raises a `ValueError` that says
+            what it takes.
+        takes: The name of the flag's value. It is in brackets if the value is optional, and empty
+            if the flag has none.
+        meaning: One line of help, with the default in parentheses.
+    """
+
     read: Callable[[Any], Any]
     takes: str
     meaning: str
@@ -136,7 +149,7 @@ SETTINGS = {
     "device": Setting(_device, "DEVICE", "cpu, or GPU numbers such as 0,1 (a GPU if there is one)"),
     "resume": Setting(_resume, "[DIR]", "continue in place, accepting and recording changes"),
     "fresh": Setting(_flag, "", "move the old run aside and start again"),
-    "weights": Setting(_place, "PATH", "start from the model weights of a run or a file"),
+    "weights": Setting(_path_or_url, "PATH", "start from the model weights of a run or a file"),
     "eval_only": Setting(_flag, "", "restore, take no step, and change nothing in the run"),
     "stop_at": Setting(_whole(0), "STEP", "save and exit once this many steps are finished"),
     "time_limit": Setting(_duration, "TIME", "save and exit before this much time has passed"),
@@ -154,8 +167,36 @@ SETTINGS = {
 }
 
 
+class StartSettings(TypedDict, total=False):
+    """The keywords of `start`, with the values that each accepts. None means "not given"."""
+
+    dir: str | os.PathLike[str] | None
+    name: str | None
+    seed: int | None
+    device: str | int | Sequence[int] | None
+    resume: bool | str | os.PathLike[str] | None
+    fresh: bool | None
+    weights: str | os.PathLike[str] | None
+    eval_only: bool | None
+    stop_at: int | None
+    time_limit: float | str | None
+    timeout: float | str | None
+    mirror: str | os.PathLike[str] | Literal[False] | None
+    exact: bool | None
+    checkpoint_every: int | str | None
+    keep: int | None
+    best: str | None
+    log_every: int | str | None
+    ignore: str | Iterable[str] | None
+    framework: Literal["torch", "paddle", "none"] | None
+    tensorboard: bool | None
+    verbose: bool | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The settings of a run, after all sources have been checked, converted and combined."""
+
     dir: Path | None = None
     name: str | None = None
     seed: int | None = None
@@ -200,7 +241,11 @@ def read_settings(given: Any, source: str) -> dict[str, Any]:
 
 
 def combine_settings(keywords: Any, section: Any, flags: Any) -> Settings:
-    """Keywords, under the config's section, under flags, under `ONWARD_*` variables."""
+    """Combine the sources of settings.
+
+    The config's `onward` section overrides the keywords of `start`, the flags override both, and
+    the `ONWARD_*` variables override all.
+    """
     variables = {name: os.environ.get(f"ONWARD_{name.upper()}") or None for name in SETTINGS}
     values: dict[str, Any] = {}
     for given, source in (
@@ -216,7 +261,7 @@ def combine_settings(keywords: Any, section: Any, flags: Any) -> Settings:
             values.update(fresh=False, resume=False)
         if isinstance(layer.get("resume"), Path):
             values["dir"] = layer["resume"]
-        elif isinstance(layer.get("resume"), str):  # A run in a mirror, which goes on being one.
+        elif isinstance(layer.get("resume"), str):  # A URL, whose parent stays the run's mirror.
             values["mirror"], _, name = layer["resume"].rstrip("/").rpartition("/")
             values["dir"] = Path("runs", name)
         values.update(layer)

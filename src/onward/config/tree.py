@@ -13,13 +13,13 @@ MAX_BASES = 1_000
 MISSING = "???"
 BASE_KEYS = ("_base_", "_BASE_", "BASE")
 
-FINAL = frozenset((int, float, bool, type(None)))  # Types that nothing more can happen to.
+FINAL = frozenset((int, float, bool, type(None)))  # Merging and resolving skip these.
 
 KeyPath = tuple[Any, ...]
 
 
 class Origin(NamedTuple):
-    """Where a value was written. `text` is its spelling, if typed as an override or a reference."""
+    """Where a value was written. For an override or a reference, `text` is what was typed."""
 
     source: str
     line: int = 0
@@ -38,17 +38,17 @@ class Section(dict[Any, Any]):
 
     __slots__ = ("bases", "origins", "tagged")
 
-    def __init__(self) -> None:
+    def __init__(self, tagged: bool = False) -> None:
         self.origins: dict[Any, Origin] = {}
         self.bases: set[str] = set()  # The files already merged in, so that each is merged once.
-        self.tagged = False
+        self.tagged = tagged  # Whether its `_target_` was written as a `!ClassName` tag.
 
     def put(self, key: Any, value: Any, origin: Origin) -> None:
         self[key] = value
         self.origins[key] = origin
 
     def put_once(self, key: Any, value: Any, origin: Origin, path: KeyPath) -> None:
-        """Add a key as a file gives it. It may be repeated only with the same value."""
+        """Add a key from a file. Raise if the file already gave that key another value."""
         if key in self and repr(self[key]) != repr(value):
             raise ConfigError(
                 f"{origin}: `{dotted((*path, key))}` is set twice ({brief(self[key])} on line "
@@ -59,7 +59,7 @@ class Section(dict[Any, Any]):
 
 
 class Ambiguous(str):
-    """A bare yes, no, on or off, until something tells whether it is a boolean or text."""
+    """A bare yes, no, on or off. The old value or a type decides if it is a boolean or text."""
 
     @property
     def truth(self) -> bool:
@@ -67,7 +67,7 @@ class Ambiguous(str):
 
 
 class ForScalar(str):
-    """A reference in the place of a number or a boolean. Text that it gives is read as one."""
+    """A reference that replaces a number or a boolean. If it gives the text `8`, that means 8."""
 
 
 class Verbatim(str):
@@ -79,7 +79,7 @@ def dotted(path: KeyPath) -> str:
 
 
 def brief(value: Any) -> str:
-    """A value as a message shows it."""
+    """Describe a value in at most 40 characters, for a message."""
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
     return repr(value) if len(repr(value)) <= 40 else f"{repr(value)[:37]}..."

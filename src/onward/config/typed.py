@@ -44,18 +44,23 @@ def defaults_of(default: Any) -> Section:
     return section
 
 
-def settle(node: Any, hint: Any, path: KeyPath = (), origin: Origin = UNKNOWN) -> Any:
-    """Refuse keys that are not fields, and let the declared types decide what words mean."""
+def apply_types(node: Any, hint: Any, path: KeyPath = (), origin: Origin = UNKNOWN) -> Any:
+    """Refuse keys that are not fields, and read each ambiguous word by its declared type.
+
+    For example, `no` becomes False for a `bool` field, and `007` stays text for a `str` field.
+    """
     options = _options(hint)
     if isinstance(node, Section):
         for key in node:
             here = node.origins[key]
-            node[key] = settle(node[key], _member(options, key, path, here), (*path, key), here)
+            node[key] = apply_types(
+                node[key], _member(options, key, path, here), (*path, key), here
+            )
         return node
     if isinstance(node, list):
         here = origin._replace(text=None)
         return [
-            settle(item, _member(options, i, path, here), (*path, i), here)
+            apply_types(item, _member(options, i, path, here), (*path, i), here)
             for i, item in enumerate(node)
         ]
     if Any in options or node is None or is_pending(node):
@@ -75,16 +80,6 @@ def settle(node: Any, hint: Any, path: KeyPath = (), origin: Origin = UNKNOWN) -
             return node if node in members.values() else members[str(node).lower()]
     only_text = all(kind in (str, pathlib.Path, type(None)) for kind in options)
     return origin.text if only_text and origin.text and not isinstance(node, str) else node
-
-
-def as_fields(kind: type, path: KeyPath) -> KeyPath:
-    """The start of `path` that names fields, and not the keys or the items of their values."""
-    options: list[Any] = [kind]
-    for count, key in enumerate(path):
-        if not any(map(dataclasses.is_dataclass, options)):
-            return path[:count]
-        options = _options(_member(options, key, path[:count], UNKNOWN))
-    return path
 
 
 def instantiate(kind: type, tree: Section) -> Any:
@@ -111,14 +106,15 @@ def _custom(kind: type, value: Any) -> Any:
 
 
 def _fields(kind: type) -> dict[str, "dataclasses.Field[Any]"]:
-    """Those that the constructor takes."""
+    """Return the fields that the constructor takes, by name."""
     for field in dataclasses.fields(kind):
         if not field.init and field.default is field.default_factory is dataclasses.MISSING:
-            field.default = None  # Or msgspec would ask for what `__post_init__` is to set.
+            field.default = None  # Otherwise msgspec requires a field that `__post_init__` sets.
     return {field.name: field for field in dataclasses.fields(kind) if field.init}
 
 
 def _options(hint: Any) -> list[Any]:
+    """List the types that a hint allows: `int | None` gives `int` and `NoneType`."""
     generic = typing.get_origin(hint)
     if generic in (typing.Union, types.UnionType):
         return [option for part in typing.get_args(hint) for option in _options(part)]

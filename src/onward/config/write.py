@@ -1,4 +1,4 @@
-"""A tree to YAML that reads back equal."""
+"""Writing a tree as YAML that reads back equal."""
 
 import json
 import math
@@ -15,11 +15,19 @@ _SPECIAL_KEYS = (*BASE_KEYS, "_delete_", "defaults")
 
 
 class Placeholder(str):
-    """A `???` or a reference that is meant as one, where other such text is written verbatim."""
+    """A `???` or a reference that keeps its meaning when it is read back.
+
+    Ordinary text that looks like one is written with `!!str`, so that it stays text.
+    """
 
 
 def flat(node: Any, name: str = "") -> dict[str, str]:
-    """Each value as JSON under its dotted name. A list of plain values counts as one."""
+    """Return each value as JSON under its dotted name. A list of plain values is one value.
+
+    Examples:
+        >>> flat({"optim": {"betas": [0.9, 0.99]}, "layers": [{"size": 8}]})
+        {'optim.betas': '[0.9, 0.99]', 'layers.0.size': '8'}
+    """
     nested = isinstance(node, list) and any(isinstance(item, dict) for item in node)
     if not nested and not (isinstance(node, dict) and (node or not name)):
         return {name: json.dumps(node, ensure_ascii=False)}
@@ -59,7 +67,7 @@ def _scalar(value: Any, verbatim: bool) -> yaml.ScalarEvent:
     text = str(value)
     if verbatim:
         return yaml.ScalarEvent(None, "tag:yaml.org,2002:str", (False, False), text, style='"')
-    # Text that starts with a digit is quoted for the sake of other readers, as in `1:30`.
+    # Text that starts with a digit is quoted, because other YAML readers take `1:30` for 90.
     bare = type(scalar(text)) is str and text[0] not in "(<=0123456789" and text.isprintable()
     return yaml.ScalarEvent(None, None, (bare, True), text, style=None if bare else '"')
 

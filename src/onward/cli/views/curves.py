@@ -17,13 +17,13 @@ from onward.rundir.reader import RunReader
 from onward.rundir.remote import METRICS
 
 Floats = NDArray[np.float64]
-Curve = tuple[Floats, Floats]
+Curve = tuple[Floats, Floats]  # The steps and the values.
 
 _CHUNK = 1 << 22
 
 
 class Curves:
-    """Reads a run's file a piece at a time, and later only what was added."""
+    """Reads a run's metrics in chunks. Each `update` reads only what was added since the last."""
 
     def __init__(self, run: RunReader) -> None:
         self.run = run
@@ -45,7 +45,7 @@ class Curves:
         }
 
     def _whole_rows(self, lines: bytes) -> list[dict[str, Any]]:
-        """A damaged line costs neither the rest of its run nor the other runs."""
+        """Decode `lines`. Warn of a damaged line and skip it, so that the rest can be shown."""
         rows = []
         try:
             rows = decode_rows(lines, f"{self.run.dir}/{METRICS}")
@@ -58,9 +58,9 @@ class Curves:
 
     def _add(self, rows: list[dict[str, Any]]) -> None:
         for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
-            having = [row for row in rows if name in row and type(row[name]) is not str]
-            if having and name != "step":
-                steps, values = ([row[key] for row in having] for key in ("step", name))
+            present = [row for row in rows if name in row and type(row[name]) is not str]
+            if present and name != "step":
+                steps, values = ([row[key] for row in present] for key in ("step", name))
                 self._pieces.setdefault(name, []).append(
                     (np.array(steps, float), np.array(values, float))
                 )
@@ -76,8 +76,11 @@ def chosen(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(found or names))
 
 
-def _stretches(values: Floats, count: int) -> tuple[Floats, int]:
-    """As at most `count` rows of equal length, with NaN for what is missing or not finite."""
+def _buckets(values: Floats, count: int) -> tuple[Floats, int]:
+    """Cut `values` into at most `count` rows of equal length, and return them with that length.
+
+    Values that are not finite become NaN, which also pads the last row.
+    """
     size = -(-len(values) // count)
     padded = np.full(-(-len(values) // size) * size, np.nan)
     padded[: len(values)] = np.where(np.isfinite(values), values, np.nan)
@@ -85,9 +88,9 @@ def _stretches(values: Floats, count: int) -> tuple[Floats, int]:
 
 
 def thinned(curve: Curve, count: int) -> Curve:
-    """The ends, and the lowest and the highest finite point of each of `count` stretches."""
+    """Keep the two ends, and the lowest and highest finite point of each of `count` buckets."""
     steps, values = curve
-    rows, size = _stretches(values, count)
+    rows, size = _buckets(values, count)
     starts = np.arange(len(rows)) * size
     lows, highs = (
         np.nan_to_num(rows, nan=np.inf).argmin(1),
@@ -99,7 +102,7 @@ def thinned(curve: Curve, count: int) -> Curve:
 
 
 def averaged(curve: Curve, count: int) -> Curve:
-    """The mean of each stretch. Smoothing the thinned curve would weigh its spikes too much."""
-    rows = _stretches(curve[1], count)[0]
-    having = ~np.isnan(rows).all(1)
-    return np.nanmean(_stretches(curve[0], count)[0][having], 1), np.nanmean(rows[having], 1)
+    """Average each of `count` buckets. Smoothing the thinned curve would overweight spikes."""
+    rows = _buckets(curve[1], count)[0]
+    present = ~np.isnan(rows).all(1)
+    return np.nanmean(_buckets(curve[0], count)[0][present], 1), np.nanmean(rows[present], 1)

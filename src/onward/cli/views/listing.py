@@ -1,4 +1,4 @@
-"""`onward ls`."""
+"""`onward ls`: a table of runs."""
 
 import dataclasses
 import fnmatch
@@ -27,10 +27,16 @@ def _metrics(summary: Summary) -> dict[str, Any]:
 
 
 def _fields(summary: Summary) -> dict[str, Any]:
-    """All that can be sorted and filtered by."""
-    own = {"run": summary.name, "status": summary.status, "step": summary.step}
+    """Return every value that `--sort` and `--where` can name."""
+    basics = {"run": summary.name, "status": summary.status, "step": summary.step}
     best = summary.best and summary.best["value"]
-    return {**summary.config, **_metrics(summary), **own, "updated": summary.updated, "best": best}
+    return {
+        **summary.config,
+        **_metrics(summary),
+        **basics,
+        "updated": summary.updated,
+        "best": best,
+    }
 
 
 def _check_key(key: str, summaries: Sequence[Summary]) -> None:
@@ -65,7 +71,7 @@ def _matching(summaries: list[Summary], condition: str) -> list[Summary]:
 
 
 def _sorted(summaries: list[Summary], key: str) -> list[Summary]:
-    """Runs without the value come last, whichever the direction."""
+    """Sort by `key`, or in reverse by `-key`. Runs without the value always come last."""
     name = key.removeprefix("-")
     _check_key(name, summaries)
     pairs = [(_fields(summary).get(name), summary) for summary in summaries]
@@ -78,9 +84,9 @@ def _sorted(summaries: list[Summary], key: str) -> list[Summary]:
 
 
 def _by_seed(summaries: list[Summary]) -> list[dict[str, Any]]:
-    """Runs that differ only in their seed as one, with each metric's mean and spread.
+    """Group the runs that differ only in their seed, with each metric's mean and spread.
 
-    Unfinished runs count only while none of their group is finished, and those that `--fresh` set
+    An unfinished run counts only if no run of its group is finished. Runs that `--fresh` moved
     aside do not count.
     """
     summaries = [each for each in summaries if not re.search(r"\.old-\d+$", each.name)] or summaries
@@ -121,7 +127,7 @@ def _grouped_table(groups: list[dict[str, Any]], for_csv: bool) -> list[list[Any
 
 
 def table_of(summaries: list[Summary], *, raw: bool = False) -> list[list[Any]]:
-    """The header and a row for each run. If `raw`, progress and age are left as they are."""
+    """Return the header and a row for each run. With `raw`, steps and times are not formatted."""
     keys = differing_keys(summaries)
     names = list(dict.fromkeys(name for summary in summaries for name in _metrics(summary)))
     names.sort(key=lambda name: (not name.startswith("best "), "/" not in name))
@@ -146,8 +152,8 @@ def table_of(summaries: list[Summary], *, raw: bool = False) -> list[list[Any]]:
     return table
 
 
-def ls(places: list[str], where: list[str], sort: str, by_seed: bool, form: str) -> None:
-    everything = summaries = _sorted([summary for _, summary in runs_in(places)], sort)
+def ls(paths: list[str], where: list[str], sort: str, by_seed: bool, form: str) -> None:
+    everything = summaries = _sorted([summary for _, summary in runs_in(paths)], sort)
     for condition in where:
         kept = set(map(id, _matching(everything, condition)))
         summaries = [summary for summary in summaries if id(summary) in kept]

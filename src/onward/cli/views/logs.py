@@ -1,4 +1,4 @@
-"""`onward logs`."""
+"""`onward logs`: the logs of all ranks, merged by time."""
 
 import datetime
 import re
@@ -14,7 +14,7 @@ _FOLLOW_SECONDS = 0.5
 
 
 def _records(text: str) -> list[dict[str, Any]]:
-    """A record runs on to the next line that begins with a time, so a traceback stays whole."""
+    """Split a log at each line that begins with a time, so that a traceback stays whole."""
     parts = _START.split(text)[1:]
     return [
         {

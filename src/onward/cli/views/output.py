@@ -1,4 +1,4 @@
-"""Values and tables on the way out. Text from a run stays text."""
+"""Printing values and tables, so that text from a run cannot act on a terminal or spreadsheet."""
 
 import csv
 import datetime
@@ -15,7 +15,7 @@ _COLOURS = {"running": "cyan", "finished": "green", "paused": "yellow", "crashed
 
 
 def shown(value: Any) -> str:
-    """One value in a cell. It cannot move the cursor or recolour the terminal."""
+    """Format a value for a table's cell, with its control characters escaped."""
     if value is None:
         return ""
     text = f"{value:.5g}" if isinstance(value, float) else str(value)
@@ -23,11 +23,12 @@ def shown(value: Any) -> str:
 
 
 def printable(text: str) -> str:
-    """Several lines, with their control characters spelt out."""
+    """Escape the control characters in `text`, but keep its line breaks."""
     return "\n".join(shown(line.expandtabs()) for line in text.split("\n"))
 
 
 def age(moment: str) -> str:
+    """Return the time since an ISO timestamp in its largest unit, such as `3h`."""
     seconds = (
         datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(moment)
     ).total_seconds()
@@ -40,6 +41,7 @@ def age(moment: str) -> str:
 
 
 def _strict(value: Any) -> Any:
+    """Replace NaN and infinity with text, because strict JSON has no such numbers."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -61,9 +63,9 @@ def print_csv(rows: Iterable[Sequence[Any]]) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """On a terminal, the columns that do not fit are left out and named.
+    """Print a table. On a terminal, the columns that do not fit are left out and named below it.
 
-    Rich's own tables take seconds for a thousand rows, so it only measures and colours.
+    Rich's own tables take seconds for a thousand rows, so Rich only measures and colours the text.
     """
     from rich.cells import cell_len, set_cell_size
     from rich.console import Console
@@ -93,7 +95,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def refuse_to_overwrite(target: Path, suffix: str) -> None:
-    """An earlier output of the same kind may be replaced, and nothing else."""
+    """Raise if `target` exists, unless it ends in `suffix` and is not part of a checkpoint."""
     if target.exists() and (target.suffix != suffix or target.with_name("manifest.json").exists()):
         raise OnwardError(
             f"{target} exists, and is not an earlier {suffix} output. Choose another -o."

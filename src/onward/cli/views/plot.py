@@ -1,4 +1,4 @@
-"""`onward plot`."""
+"""`onward plot`: curves in the terminal."""
 
 import dataclasses
 import time
@@ -18,7 +18,7 @@ _FOLLOW_SECONDS = 2.0
 _MOST_BY_DEFAULT = 6
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Options:
     metrics: list[str]
     log: bool
@@ -29,6 +29,7 @@ class Options:
 def _chart(
     name: str, curves: dict[str, Curve], size: tuple[int, int], log: bool, plain: bool
 ) -> str:
+    """Draw one metric, with a curve for each run. If `plain`, symbols replace the colours."""
     figure = plotext.figure
     figure.clear()
     plotext.terminal.limit(False, False)
@@ -56,22 +57,22 @@ def _chart(
     figure.ruler("x").ticks(ticks, [str(tick) for tick in ticks])
     if log and len(heights) > 1:  # Around a single value, plotext takes the axis down to 0.
         figure.ruler("y").scale("log")
-    # The legend goes below, since the library's own would cover the curves.
+    # The legend goes below, because plotext's own legend would cover the curves.
     return "\n".join([figure.build().string(plain).rstrip(), *(legend if len(curves) > 1 else ())])
 
 
-def plot(places: list[str], options: Options) -> None:
-    runs, summaries = zip(*runs_in(places), strict=True)
+def plot(paths: list[str], options: Options) -> None:
+    runs, summaries = zip(*runs_in(paths), strict=True)
     readers = dict(zip(labels(summaries), map(Curves, runs), strict=True))
     screen = Console()
     plain = not screen.is_terminal or screen.no_color
     while True:
         live = options.follow and any(run.status == "running" for run in runs)
         by_run = {label: reader.update() for label, reader in readers.items()}
-        every = list(dict.fromkeys(name for curves in by_run.values() for name in curves))
-        if not every and not live:
+        logged = list(dict.fromkeys(name for curves in by_run.values() for name in curves))
+        if not logged and not live:
             raise OnwardError("Nothing has been logged yet.")
-        names = chosen(every, options.metrics) if every else []
+        names = chosen(logged, options.metrics) if logged else []
         charts = {
             n: {label: curves[n] for label, curves in by_run.items() if n in curves} for n in names
         }

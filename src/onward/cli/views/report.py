@@ -15,13 +15,13 @@ from onward.cli.views.summary import labels, runs_in
 from onward.errors import OnwardError
 from onward.rundir.reader import RunReader
 
-_STRETCHES = 1000
-_PICTURES_OF_A_NAME = 8
+_BUCKETS = 1000
+_PICTURES_PER_NAME = 8
 _PICTURE_TYPES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
 
 
 def _points(curve: Curve) -> dict[str, Any]:
-    raw, means = thinned(curve, _STRETCHES), averaged(curve, _STRETCHES)
+    raw, means = thinned(curve, _BUCKETS), averaged(curve, _BUCKETS)
     broken = curve[0][~np.isfinite(curve[1])]
     return {
         "raw": [a.tolist() for a in raw],
@@ -46,13 +46,13 @@ def _pictures(run: RunReader) -> dict[str, list[tuple[str, str]]]:
     return {
         name: [
             embedded(paths[n])
-            for n in np.unique(np.linspace(0, len(paths) - 1, _PICTURES_OF_A_NAME).astype(int))
+            for n in np.unique(np.linspace(0, len(paths) - 1, _PICTURES_PER_NAME).astype(int))
         ]
         for name, paths in folders.items()
     }
 
 
-def report(places: list[str], target: Path) -> None:
+def report(paths: list[str], target: Path) -> None:
     try:
         import jinja2
 
@@ -62,7 +62,7 @@ def report(places: list[str], target: Path) -> None:
             "A report needs plotly and Jinja2. Install onward's `report` extra."
         ) from None
     refuse_to_overwrite(target, ".html")
-    runs, summaries = zip(*runs_in(places), strict=True)
+    runs, summaries = zip(*runs_in(paths), strict=True)
     charts: dict[str, list[dict[str, Any]]] = {}
     for number, run in enumerate(runs):
         for name, curve in Curves(run).update().items():
