@@ -1,8 +1,11 @@
 """The public surface, and what importing it costs."""
 
 import inspect
+import pydoc
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import onward
 
@@ -93,3 +96,49 @@ def test_a_run_needs_no_framework_and_what_does_says_what_to_install():
         "This needs torch. Install it, or onward's `torch` extra.",
     )
     assert launch(without_a_framework, 1, "none").results() == [expected]
+
+
+def public_members(obj):
+    return " ".join(sorted(name for name in dir(obj) if not name.startswith("_")))
+
+
+def test_the_public_classes_show_no_internals():
+    with onward.start(dir="run") as run:
+        loader = onward.Loader(range(2), 1)
+        for step in run.steps(loader, steps=1):
+            with run.evaluate("test", loader) as evaluation:
+                objects = [run, step, evaluation, run.log, onward.MetricLog(), loader]
+    assert [public_members(obj) for obj in (*objects, onward.open_run("run"))] == [
+        "close config device dir evaluate log log_image parallel resumed save seed steps stop "
+        "track",
+        "backward ends_epoch epoch every index sum",
+        "collect is_repeat log results",
+        "declare forward_to latest step",
+        "close commit declare flush forward_to latest step",
+        "batch_size close dataset drop_last epoch indices load_state_dict micro_batch_size "
+        "num_workers seed set_epoch shuffle state_dict",
+        "checkpoints config dir files journal load metrics name read status",
+    ]
+
+
+def reference_entries():
+    """Each object on the reference page, and each public method that a class there defines."""
+    page = (Path(__file__).parents[1] / "docs" / "reference.md").read_text()
+    for path in re.findall(r"^::: (\S+)", page, re.MULTILINE):
+        yield path, (entry := pydoc.locate(path))
+        for name, member in vars(entry).items() if inspect.isclass(entry) else ():
+            if inspect.isfunction(member) and (name == "__call__" or not name.startswith("_")):
+                yield f"{path}.{name}", member
+
+
+def test_the_reference_describes_every_argument():
+    made_by_onward = ("Run", "Step", "Evaluation", "Log", "StoredRun")
+    undescribed = []
+    for path, entry in reference_entries():
+        assert entry.__doc__, path
+        if path.endswith((*(f".{name}" for name in made_by_onward), "Error")):
+            continue
+        for name in inspect.signature(entry).parameters:
+            if name != "self" and name[0] != "_" and not re.search(rf"\b{name}:", entry.__doc__):
+                undescribed.append(f"{path}({name})")
+    assert undescribed == []

@@ -71,24 +71,6 @@ def own_modules(known: dict[str, str]) -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def attributes_named() -> set[str] | None:
-    """The attributes that the user's modules spell out. None if they may reach others too."""
-    import ast
-
-    named = set()
-    for name in own_modules({}):
-        try:
-            tree = ast.parse((project_root() / name).read_bytes())
-        except (OSError, SyntaxError, ValueError):  # It is being edited.
-            return None
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Attribute):
-                named.add(node.attr)
-            elif isinstance(node, ast.Name) and node.id in _REFLECTION:
-                return None
-    return named if script() and named.isdisjoint(_REFLECTION) else None
-
-
 def frames() -> list[FrameType]:
     """The frames of the user's code on this thread's stack, from the innermost."""
     found, frame = [], inspect.currentframe()

@@ -61,7 +61,7 @@ def test_with_no_whole_checkpoint_there_is_never_a_quiet_fresh_start(torch_kit):
 def test_a_manifest_cannot_lead_out_of_its_folder(torch_kit, name):
     paused_at_six(torch_kit)
     entries = manifest.read(LAST)
-    entries["files"][name] = entries["files"].pop("model.safetensors")
+    entries.files[name] = entries.files.pop("model.safetensors")
     (LAST / "manifest.json").write_text(manifest.encode(entries))
     with pytest.raises(OnwardError, match="not a file of its own folder"):
         onward.open_run("run").load(model=torch_kit.net())

@@ -20,7 +20,7 @@ with onward.start(config, checkpoint_every=1) as run:
     for step in run.steps(steps=config.steps):
         if config.lr == 2 and step.index == 1 and not os.path.exists("mended"):
             raise KeyError("the cause")
-        while config.steps > 2 and step.index == 1 and not run._attempt.signals.received:
+        while config.steps > 2 and step.index == 1 and not run._parts.signals.received:
             time.sleep(0.01)
         run.log(gpu=os.environ.get("CUDA_VISIBLE_DEVICES", ""), betas=str(config.betas))
 """

@@ -147,7 +147,7 @@ def overlapping():
         model[0].weight.register_hook(lambda _: events.append("first layer's gradient"))
         for step in run.steps(onward.Loader(torch.ones(2, 2048), 2), steps=1):
             for x in step:
-                [replica] = run._context.replicas._replicas
+                [replica] = run._parts.context.replicas._replicas
 
                 def hook(_, bucket):
                     events.append("bucket")

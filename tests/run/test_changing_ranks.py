@@ -34,9 +34,7 @@ def listing(stop_at=None):
 
 def test_more_ranks_than_micro_batches_keep_each_steps_samples():
     moved(listing, [(1, 2), (3, None)])
-    expected = [
-        str(reader_of(onward.Loader(range(20), 6)).indices(step).tolist()) for step in range(5)
-    ]
+    expected = [str(onward.Loader(range(20), 6).indices(step).tolist()) for step in range(5)]
     assert [row["samples"] for row in onward.open_run("run").metrics] == expected
 
 

@@ -60,7 +60,7 @@ def saving_after_the_loop(kit, run, model):
         (backward_outside, "outside a micro-batch"),
         (bare_backward, "in place of `loss.backward"),
         (inside_the_loop, "inside the loop"),
-        (saving_after_the_loop, "came after the last step"),
+        (saving_after_the_loop, "called after the training loop"),
         (
             lambda k, run, m: run.steps(Loader(toys.arrays(3), 8), epochs=1),
             "3 samples, fewer than one batch of 8",

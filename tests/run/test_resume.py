@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import onward
-from onward.data.loader import reader_of
 
 import toys
 from processes import launch
@@ -87,7 +86,7 @@ def test_a_late_resume_reads_no_earlier_sample():
             loader = onward.Loader(Spy(), 1, collate_fn=list)
             for step in run.steps(loader, steps=30_002):
                 list(step)
-            return [int(reader_of(loader).indices(step)[0]) for step in (30_000, 30_001)]
+            return [int(loader.indices(step)[0]) for step in (30_000, 30_001)]
 
     with pytest.raises(SystemExit):
         train(stop_at=30_000)

@@ -9,9 +9,10 @@ from onward import backends
 from onward.checkpoints import gradients, groups
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.finite import not_finite
+from onward.checkpoints.kinds import identity_of, members, weights_of
 from onward.checkpoints.modes import Modes
 from onward.checkpoints.tensor_file import TensorFile
-from onward.checkpoints.tracked import Tracked, identity_of, members, weights_of
+from onward.checkpoints.tracked import Tracked
 from onward.dist import collectives, world
 from onward.dist.replicas import Replicas
 from onward.errors import CheckpointError, OnwardError

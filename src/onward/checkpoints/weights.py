@@ -11,6 +11,7 @@ from onward.backends import pickles
 from onward.backends.protocol import Backend
 from onward.checkpoints import shards
 from onward.checkpoints.checkpoint import Checkpoint
+from onward.checkpoints.restore import mismatches, shape_of
 from onward.checkpoints.tensor_file import TensorFile
 from onward.errors import CheckpointError, listed
 

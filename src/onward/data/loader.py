@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from onward.backends.protocol import Array
 from onward.data.batch_reader import BatchReader
 from onward.data.source import Collate
 from onward.dist import world
@@ -125,6 +126,23 @@ class Loader:
         if self._reader.stream is not None:
             raise NoLengthError("An iterable dataset has no epochs to count. Use `steps=`.")
         return self._reader.steps_per_epoch
+
+    def indices(self, position: int) -> Array:
+        """Say which samples a global batch holds, without reading them.
+
+        Args:
+            position: The number of the batch. It counts from 0, on through the epochs.
+
+        Returns:
+            The `batch_size` indices into the dataset. A short last batch is topped up.
+
+        Examples:
+            >>> Loader(range(5), 2, shuffle=False).indices(2).tolist()
+            [4, 0]
+        """
+        if self._reader.stream is not None:
+            raise OnwardError("An iterable dataset has no indices.")
+        return self._reader.indices(position)
 
     def __iter__(self) -> Iterator[Any]:
         """Yield this rank's batches of one epoch. After a `break`, the next pass is a new epoch."""

@@ -56,7 +56,7 @@ class Stream:
         sizes: list[int],
         seed: int,
         workers: int,
-        replayed: Callable[[int, int], None],
+        on_reread: Callable[[int, int], None],
     ) -> Generator[Any, None, None]:
         """Yield this rank's micro-batches, step after step.
 
@@ -67,7 +67,7 @@ class Stream:
             sizes: The sizes of a step's micro-batches, over all ranks.
             seed: The loader's seed.
             workers: The loader's number of workers.
-            replayed: A dataset with no state of its own gets back to `position` by being read
+            on_reread: A dataset with no state of its own gets back to `position` by being read
                 again. This is called after each such step, with the steps done and their total.
         """
         local = split.shard_range(len(sizes), world.rank(), world.world_size())
@@ -99,7 +99,7 @@ class Stream:
         try:
             for number in range(behind):
                 next(loaded)
-                replayed(number + 1, behind)
+                on_reread(number + 1, behind)
             for micro_batches, position, first_samples in loaded:
                 if first_samples is not None:
                     self._check_ranks(first_samples)

@@ -10,8 +10,6 @@ import xxhash
 
 from onward import backends
 
-
-
 # This runs three times in a step, so it goes straight to what `random.seed` would call.
 _python: Any = random.random.__self__  # type: ignore[attr-defined]
 _seed_python = super(random.Random, _python).seed

@@ -55,7 +55,11 @@ class Watchdog:
     ) -> None:
         """`exit_now(reason, status)` must end the process from the watchdog's thread."""
         self._store, self._hosts, self._timeout = store, hosts, timeout
-        self._current_step, self._is_signalled, self._exit_now = current_step, is_signalled, exit_now
+        self._current_step, self._is_signalled, self._exit_now = (
+            current_step,
+            is_signalled,
+            exit_now,
+        )
         self._rank, self._main_thread = world.rank(), threading.get_ident()
         self._has_progressed = False
         self._progressed_at = time.monotonic()

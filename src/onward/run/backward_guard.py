@@ -3,8 +3,8 @@
 from typing import Any
 
 from onward import backends
-from onward.checkpoints.shards import own_part
-from onward.checkpoints.tracked import weights_of
+from onward.checkpoints.kinds import weights_of
+from onward.checkpoints.shards import local_shard
 from onward.dist import world
 from onward.errors import OnwardError
 from onward.run.context import Context
@@ -48,4 +48,4 @@ def _size(gradient: Any) -> float:
     """The sum of magnitudes in this rank's shard. A sparse gradient counts as 1."""
     if (ops := backends.tensors_of(gradient)) is None or not ops.is_dense(gradient):
         return float(gradient is not None)
-    return float(ops.cast(own_part(gradient), "float32").abs().sum())
+    return float(ops.cast(local_shard(gradient), "float32").abs().sum())

@@ -1,4 +1,4 @@
-"""`MicroBatches`: the passes that the script makes over one step, and the gradient that they give."""
+"""`MicroBatches`: the script's passes over one step, and the gradient that they give."""
 
 import enum
 from collections.abc import Callable, Iterator
@@ -128,7 +128,7 @@ class MicroBatches:
         return total
 
     def _repeat_sum(self, source: Any) -> float:
-        """Ranks may have unequal numbers of micro-batches, so only the first can use a collective."""
+        """Ranks may have unequal numbers of micro-batches, so only the first may communicate."""
         asked, self._sums_asked = self._sums_asked, self._sums_asked + 1
         if asked < len(self._sums) and self._sums[asked][0] is source:
             return self._sums[asked][1]
@@ -150,7 +150,7 @@ class MicroBatches:
             )
 
     def finish(self) -> None:
-        """The step counts as finished. The feed moves past any data that the script did not take."""
+        """The step counts as finished. The feed moves past data that the script did not take."""
         if self.state is not _BETWEEN_PASSES:
             self._refuse_unfinished_pass()
             self._context.entries.leave_micro_batch()

@@ -47,7 +47,11 @@ def loop_request(loader: Any, steps: Any, epochs: Any) -> LoopRequest:
     if epochs is not None and not _has_epochs(loader):
         raise OnwardError("Only a dataset with a length has epochs. Use `steps=`.")
     request = LoopRequest(loader, _whole_number("steps", steps), _whole_number("epochs", epochs))
-    if _has_epochs(loader) and (samples := reader_of(loader).samples) < loader.batch_size:
+    if (
+        loader is not None
+        and _has_epochs(loader)
+        and (samples := reader_of(loader).samples) < loader.batch_size
+    ):
         raise OnwardError(
             f"The training set has {samples} samples, fewer than one batch of "
             f"{loader.batch_size}. Use a smaller `batch_size`, or check the dataset."

@@ -34,7 +34,7 @@ class Step:
         self._micro_batches = micro_batches
 
     def __iter__(self) -> Iterator[Any]:
-        """Yield this rank's micro-batches, on `run.device`. All ranks must go through all of them."""
+        """Yield this rank's micro-batches, on `run.device`. Every rank must take all of its own."""
         return self._micro_batches.one_pass()
 
     @property

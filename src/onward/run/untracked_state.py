@@ -14,7 +14,7 @@ from onward import backends, user_code
 from onward.checkpoints.kinds import kind_of, members, weights_of
 from onward.checkpoints.shards import local_shard
 from onward.checkpoints.tensor_file import TensorFile
-from onward.checkpoints.tracked import Tracked, kind_of, members, weights_of
+from onward.checkpoints.tracked import Tracked
 from onward.data.loader import Loader, reader_of
 from onward.errors import CheckpointError
 

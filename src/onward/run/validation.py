@@ -22,7 +22,7 @@ def check_parallel(context: Context, objects: Mapping[str, Tracked]) -> None:
     saved = {ops.identity(x) for x in tensors if ops.is_tensor(x)}
     for model in context.parallel_models:
         trained = filter(training.is_trainable, weights_of(model))
-        if any(identity_of(p) not in saved for p in trained if 0 not in own_part(p).shape):
+        if any(identity_of(p) not in saved for p in trained if 0 not in local_shard(p).shape):
             raise OnwardError(
                 f"The {type(model).__name__} given to `parallel` is not tracked, so a resume "
                 "would start it from scratch. Add `run.track(model=model)` before the loop."

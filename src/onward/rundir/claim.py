@@ -157,7 +157,7 @@ class _Claimant:
         if settings.weights and not settings.resume:
             raise OnwardError(
                 f"There are two things to evaluate: {settings.weights}, and {folder}, which was "
-                "trained from it. Add --resume for the run, or choose another --dir for the weights."
+                "trained from it. Add --resume for the run, or another --dir for the weights."
             )
         self._compare_with(metadata, restart=False)
         return self._result(None)

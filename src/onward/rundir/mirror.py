@@ -157,7 +157,7 @@ class Mirror:
         return self._folder / "checkpoints" / manifests.folder_name(step)
 
     def _rewind(self, local: dict[int, Manifest]) -> None:
-        """At the first copy, drop the mirror's metrics beyond the last checkpoint that both sides have."""
+        """At the first copy, cut the mirror's metrics back to the last checkpoint in common."""
         if METRICS in self._sent:
             return
         shared = [m for step, m in local.items() if (self._stored or {}).get(step) is not None]

@@ -60,7 +60,9 @@ def summarize(run: RunReader) -> Summary:
         updated=attempt.ended or attempt.started,
         config={"script": identity.script, **config, "seed": identity.seed},
         latest=latest,
-        best=best and {"name": best.rule[1], "value": float(best.value), "step": best.step},
+        best=None
+        if best is None
+        else {"name": best.rule[1], "value": float(best.value), "step": best.step},
     )
 
 
