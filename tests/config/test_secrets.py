@@ -120,7 +120,7 @@ def test_other_spellings_stay_out_and_are_named(config, capsys):
     with onward.start(config, dir="run"):
         pass
     assert not any(b"SECRET" in path.read_bytes() for path in Path("run").glob("*.*"))
-    assert "Taken for secrets" in capsys.readouterr().err
+    assert "These keys hold secrets" in capsys.readouterr().err
 
 
 def with_literals():

@@ -162,8 +162,8 @@ def test_a_loader_and_a_mix_show_users_no_internals():
 
     assert public(onward.Mix([range(3)], [1])) == ""
     assert public(Loader(range(3), 1)) == (
-        "batch_size close dataset drop_last epoch load_state_dict micro_batch_size num_workers "
-        "seed set_epoch shuffle state_dict"
+        "batch_size close dataset drop_last epoch indices load_state_dict micro_batch_size "
+        "num_workers seed set_epoch shuffle state_dict"
     )
 
 

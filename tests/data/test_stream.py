@@ -76,7 +76,7 @@ def test_a_stream_changes_ranks_unless_it_shards_itself():
         streaming, [(2, None)], dir="own", **options
     )
     assert (
-        "which the stream shards by was 2 and is now 3"
+        "which the stream shards by, was 2 and is now 3"
         in launch(streaming, 3, **options).wait().output
     )
     assert (
