@@ -1,0 +1,119 @@
+"""The protocol for tensors."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+Tensor = Any
+Array = NDArray[Any]
+
+
+class Tensors(Protocol):
+    """Tensors and the global random generator. NumPy arrays meet this protocol too.
+
+    Types go by NumPy's names, such as `float32`. "The host" is the CPU and its memory.
+    """
+
+    NAME: str  # "torch", "paddle" or "numpy".
+
+    def is_tensor(self, value: Any) -> bool:
+        """Whether `value` is a tensor of this framework."""
+
+    def is_dense(self, x: Tensor) -> bool:
+        """Whether `x` is an ordinary tensor, and not a sparse or nested one."""
+
+    def dtype(self, x: Tensor) -> str:
+        """The name of the type of `x`, such as `float32` or `bfloat16`."""
+
+    def device(self, x: Tensor) -> Any:
+        """The accelerator that holds `x`, or None if `x` is on the host."""
+
+    def identity(self, x: Tensor) -> Hashable:
+        """A key that is equal for tied tensors, and differs between a tensor and its copy.
+
+        Raises:
+            TypeError: If `x` cannot be stored. The message is a phrase that says what `x` is.
+        """
+
+    def shard(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
+        """This rank's piece of a sharded tensor, and the index in `x` at which the piece starts.
+
+        Returns None if `x` is whole.
+        """
+
+    def sharded_like(self, piece: Tensor, like: Tensor) -> Tensor:
+        """A tensor that is sharded in the same way as `like`, with `piece` as this rank's piece."""
+
+    def to_numpy(self, x: Tensor) -> Array:
+        """The values of `x` on the host, sharing its memory where that is possible.
+
+        A type that NumPy lacks comes as its bits: bfloat16 as uint16, for example.
+        """
+
+    def from_numpy(self, array: Array, dtype: str | None = None) -> Tensor:
+        """A tensor on the host that shares the array's memory where that is possible.
+
+        If `dtype` is a type that NumPy lacks, `array` holds the bits that `to_numpy` gave.
+        """
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        """A copy of `x` in that type, with no gradient. It is a copy even if the type is equal."""
+
+    def move(self, x: Tensor, device: Any) -> Tensor:
+        """`x` on `device`. A copy to a GPU does not wait for the GPU."""
+
+    def assign(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        """Copy each source's values into its target, which keeps its memory and its type.
+
+        Targets on the host can be read as soon as this returns.
+        """
+
+    def host_like(self, x: Tensor) -> Tensor:
+        """An uninitialized, contiguous tensor on the host, with the shape and type of `x`.
+
+        If `x` is on a GPU, the memory is pinned where the framework allows it.
+        """
+
+    def full(self, shape: Sequence[int], value: Any, like: Tensor) -> Tensor:
+        """A tensor of `shape` that is filled with `value`, with the type and device of `like`."""
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        """Join tensors along their first axis."""
+
+    def rows(self, x: Tensor, indices: Array) -> Tensor:
+        """`x[indices]`, for a NumPy array of int64 indices into the first axis."""
+
+    def pick(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        """What NumPy's `take_along_axis` gives."""
+
+    def scalar(self, x: Tensor) -> Any:
+        """The only value in `x`, without waiting for a device.
+
+        On the host the result is a Python number. On an accelerator it is a copy of `x`, which
+        `numbers` reads later.
+
+        Raises:
+            ValueError, RuntimeError: If `x` does not have exactly one element.
+        """
+
+    def numbers(self, copies: Sequence[Tensor]) -> list[Any]:
+        """Turn the copies that `scalar` gave into Python numbers, reading many in one transfer."""
+
+    def collate(self, samples: Sequence[Any]) -> Any:
+        """Stack samples into a batch of tensors, going into tuples and dicts."""
+
+    def seeders(self) -> list[Callable[[int], object]]:
+        """Functions that seed the global generators of the host and of the selected device.
+
+        Each takes a seed of up to 63 bits.
+        """
+
+    def random_state(self) -> Any:
+        """The state of the global generators. Reading it does not change what they draw next."""
+
+    def set_random_state(self, state: Any) -> None:
+        """Put the global generators back to what `random_state` gave."""
+
+    def normal(self, shape: Sequence[int]) -> Array:
+        """Draw standard normal float64 values from the framework's global generator."""

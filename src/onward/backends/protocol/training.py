@@ -1,0 +1,85 @@
+"""The protocol for the objects that train."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol
+
+from onward.backends.protocol.tensors import Tensor
+
+Kind = Literal["model", "optimizer", "scheduler", "generator"]
+
+
+class Training(Protocol):
+    """Models, optimizers, schedulers and gradients."""
+
+    DECAY_KEYS: tuple[str, ...]  # The keys under which a parameter group has its weight decay.
+
+    def kind(self, obj: Any) -> Kind | None:
+        """Which kind of this framework's objects `obj` is, or None if it is none of them."""
+
+    def state(self, obj: Any) -> dict[Any, Any]:
+        """The state of an object that has a `kind`. Its tensors are not copies.
+
+        The keys are the same in every process: they have no prefixes from wrappers such as DDP,
+        and no generated names. An optimizer's state has torch's layout, with "param_groups", and
+        "state" by each parameter's position.
+        """
+
+    def load(self, obj: Any, state: dict[Any, Any]) -> None:
+        """Restore what `state` gave, in place.
+
+        A model copies the values, and `state` may have only some of its keys. Other objects may
+        keep the tensors of `state`, so the caller must not use those again.
+        """
+
+    def parameters(self, model: Any) -> dict[str, Tensor]:
+        """The parameters, by their keys in `state`. A tied one is there under each of its names."""
+
+    def layers(self, model: Any) -> dict[str, Any]:
+        """The layers by name, parents first, beginning with the model itself under "".
+
+        Each has `training`, `train()` and `eval()`.
+        """
+
+    def buffers(self, model: Any) -> list[Tensor]:
+        """The saved tensors that are not parameters to train, such as batch norm's statistics."""
+
+    def optimized(self, optimizer: Any) -> list[Tensor]:
+        """The parameters of all the optimizer's groups, in order."""
+
+    def is_trainable(self, x: Tensor) -> bool:
+        """Whether `x`, a parameter or a computed tensor, takes part in backward passes."""
+
+    def set_trainable(self, parameter: Tensor, trainable: bool) -> None:
+        """Unfreeze or freeze a parameter."""
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        """The parameter's gradient, which may be sparse, or None if it has none."""
+
+    def new_gradient(self, parameter: Tensor) -> Tensor:
+        """A new tensor with the shape, type and layout of the parameter's gradient.
+
+        Its values are arbitrary.
+        """
+
+    def set_gradient(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        """Replace the gradient, or with None remove it. The next backward pass adds to it."""
+
+    def sparse_parts(self, gradient: Tensor) -> dict[str, Any]:
+        """A sparse gradient as dense tensors and plain values, which can be stored."""
+
+    def set_sparse_gradient(self, parameter: Tensor, parts: dict[str, Any]) -> None:
+        """Give the parameter the sparse gradient that `sparse_parts` took apart."""
+
+    def evaluating(self, models: Sequence[Any]) -> AbstractContextManager[None]:
+        """Use eval mode and record no gradients. Afterwards each layer has its old mode again."""
+
+    def rates(self, optimizer: Any) -> list[float]:
+        """The current learning rates: one for each group in torch, and the only one in Paddle."""
+
+    def set_lr(self, optimizer: Any, lr: float) -> None:
+        """Set the learning rate. A group that had half the optimizer's rate gets half of `lr`.
+
+        Raises:
+            OnwardError: If the optimizer was made in a way that does not allow it.
+        """
