@@ -122,6 +122,30 @@ def test_buffers_are_the_saved_tensors_that_a_forward_pass_may_change(kit, train
     assert sorted(x.data_ptr() for x in training.buffers(model)) == sorted(expected)
 
 
+def test_statistics_are_what_a_forward_pass_changes_in_normalisation_layers(kit, training):
+    model = kit.net()
+    model.register_buffer("queue", kit.tensor([1.0]))
+    before = kit.weights(model)
+    model(kit.tensor(toys.arrays(8)[0]))
+    changed = [key for key, value in kit.weights(model).items() if (value != before[key]).any()]
+    expected = [model.state_dict()[key].data_ptr() for key in changed]
+    assert len(changed) >= 2
+    assert sorted(x.data_ptr() for x in training.statistics(model)) == sorted(expected)
+
+
+def test_instance_norm_has_statistics_only_if_it_keeps_them(torch_kit):
+    nn, training = torch_kit.nn, backends.named("torch").training
+    keeping = nn.InstanceNorm1d(2, track_running_stats=True)
+    assert ids(training.statistics(keeping)) == ids(keeping.buffers())
+    assert training.statistics(nn.InstanceNorm1d(2, affine=True)) == []
+
+
+def test_gradients_are_enabled_outside_no_grad(kit, training):
+    assert training.gradients_enabled() is True
+    with kit.lib.no_grad():
+        assert training.gradients_enabled() is False
+
+
 def test_optimized_lists_the_parameters_of_all_groups_in_order(kit, training):
     a, b, c = (kit.parameter([1.0]) for _ in range(3))
     for given in ([c, a, b], [{"params": [c]}, {"params": [a, b]}]):

@@ -123,14 +123,23 @@ def layers(model: Any) -> dict[str, Any]:
 
 def buffers(model: Any) -> list[Tensor]:
     # Paddle keeps batch norm's statistics as parameters that are not trained.
-    statistics = [
+    untrained = [
         p for name, p in parameters(model).items() if name.endswith(("_mean", "_variance"))
     ]
-    return [p for p in statistics if p.stop_gradient] + [
+    return [p for p in untrained if p.stop_gradient] + [
         buffer
         for layer in model.sublayers(include_self=True)
         for name, buffer in layer._buffers.items()
         if buffer is not None and name not in layer._non_persistable_buffer_names_set
+    ]
+
+
+def statistics(model: Any) -> list[Tensor]:
+    return [
+        x
+        for layer in model.sublayers(include_self=True)
+        for name, x in (*layer._parameters.items(), *layer._buffers.items())
+        if x is not None and name in ("_mean", "_variance") and x.stop_gradient
     ]
 
 
@@ -139,6 +148,10 @@ def optimized(optimizer: Any) -> list[Tensor]:
     return [
         p for group in groups for p in (group["params"] if isinstance(group, dict) else [group])
     ]
+
+
+def gradients_enabled() -> bool:
+    return bool(paddle.is_grad_enabled())
 
 
 def is_trainable(x: Tensor) -> bool:

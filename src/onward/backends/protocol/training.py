@@ -44,8 +44,14 @@ class Training(Protocol):
     def buffers(self, model: Any) -> list[Tensor]:
         """The saved tensors that are not parameters to train, such as batch norm's statistics."""
 
+    def statistics(self, model: Any) -> list[Tensor]:
+        """The running statistics and the counters of the model's normalisation layers."""
+
     def optimized(self, optimizer: Any) -> list[Tensor]:
         """The parameters of all the optimizer's groups, in order."""
+
+    def gradients_enabled(self) -> bool:
+        """Whether operations are being recorded for a backward pass, as outside `no_grad`."""
 
     def is_trainable(self, x: Tensor) -> bool:
         """Whether `x`, a parameter or a computed tensor, takes part in backward passes."""

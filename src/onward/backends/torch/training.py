@@ -113,8 +113,22 @@ def buffers(model: nn.Module) -> list[Tensor]:
     ]
 
 
+def statistics(model: nn.Module) -> list[Tensor]:
+    """Found by their names, since fused and third-party layers do not share torch's base class."""
+    return [
+        buffer
+        for layer in model.modules()
+        for name, buffer in layer._buffers.items()
+        if buffer is not None and name in ("running_mean", "running_var", "num_batches_tracked")
+    ]
+
+
 def optimized(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def gradients_enabled() -> bool:
+    return torch.is_grad_enabled()
 
 
 def is_trainable(x: Tensor) -> bool:
