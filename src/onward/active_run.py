@@ -7,7 +7,9 @@ has at most one. `Loader` and `open_run` are not handed the run, and ask here in
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from onward.version import FORMAT
 
 
 class ActiveRun(NamedTuple):
@@ -20,6 +22,10 @@ class ActiveRun(NamedTuple):
     # Given a run's folder, the last step whose checkpoint the script may see, or None for no limit.
     # While a resume catches up, "best" and "last" must mean what they meant in the first attempt.
     last_visible_step: Callable[[Path], int | None] = lambda folder: None
+    # The format that the run began with. An older run goes on reading its data as it did then.
+    first_format: int = FORMAT
+    # How the script can be given a setting, for the advice in messages.
+    settings_by: Literal["flag", "variable", "keyword"] = "flag"
     # Closes the run, so that another can start.
     close: Callable[[], None] = lambda: None
 

@@ -33,6 +33,12 @@ def script() -> Path | None:
     return Path(file).absolute() if file and os.path.isfile(file) else None
 
 
+def is_interactive() -> bool:
+    """Whether this is IPython, a notebook or Python's prompt, where an error ends no program."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
+    return hasattr(sys, "ps1") or get_shell() is not None
+
+
 def project_root() -> Path:
     """The script's folder, or the working folder if the user has no script."""
     main = script()

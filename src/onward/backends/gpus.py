@@ -24,6 +24,6 @@ def gpu_number(wanted: str | None, local_rank: int, visible: int) -> int:
     if local_rank >= len(numbers) or max(numbers) >= visible:
         raise OnwardError(
             f"Local rank {local_rank} has no GPU: `device` is {wanted or 'not set'}, and {visible} "
-            "are visible. Use fewer ranks, other GPU numbers, or --device cpu."
+            "are visible. Use fewer ranks, or set `device` to other GPU numbers or to cpu."
         )
     return numbers[local_rank]

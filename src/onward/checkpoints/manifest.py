@@ -58,6 +58,27 @@ class FileEntry(msgspec.Struct, frozen=True):
     checksum: str
 
 
+class LastStep(msgspec.Struct, frozen=True):
+    """Digests of the last step's data, which a resume loads again. See `run/checks/digests.py`."""
+
+    step: int
+    loop: int
+    conditions: int
+    samples: int
+    batch: int
+
+
+class ForChecks(msgspec.Struct, frozen=True):
+    """What the checks of a resume need to know of the attempt that wrote the checkpoint."""
+
+    attempt: int  # Its number, from 1.
+    last: LastStep | None
+    contents: list[tuple[str, str]]  # Of the dataset, when the loop began and at the checkpoint.
+    data_is_fixed: bool  # False if the script has changed the dataset in the loop.
+    counters: dict[str, str]  # The untracked variables that have changed, and their values.
+    gathers: bool  # Whether the loss depends on a collective of the script's.
+
+
 class SavedPosition(msgspec.Struct, frozen=True):
     """The part of a manifest that says where the run was. The rest is about the tracked state."""
 
@@ -66,6 +87,7 @@ class SavedPosition(msgspec.Struct, frozen=True):
     stopped: str | None
     results: dict[str, str]
     metrics: MetricsPosition
+    checks: ForChecks
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,6 +100,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     stopped: str | None  # The reason given to `run.stop`.
     results: dict[str, str]  # The means of each evaluation outside a loop, as JSON.
     metrics: MetricsPosition
+    checks: ForChecks | None = None  # Format 1 has none.
     modes: dict[str, Any] = {}  # See `modes.py`.
     groups: dict[str, Any] = {}  # See `groups.py`.
     # For each object, the keys of the weights that must stay finite.

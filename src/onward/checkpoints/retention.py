@@ -30,7 +30,7 @@ def new_best(
     if rule is None:
         return None
     mode, name = rule
-    scores = [row[name] for row in rows[-64:] if row["step"] == step and name in row]
+    scores = [row[name] for row in rows if row["step"] == step and name in row]
     if not scores or isinstance(scores[-1], str) or math.isnan(score := scores[-1]):
         return None
     if best is not None and best.rule == rule:

@@ -105,6 +105,11 @@ def invocation_of(config: Any) -> Invocation:
     return _of_process[0] if _of_process else Invocation()
 
 
+def command_line_was_parsed() -> bool:
+    """Whether `parse_args` has read this process's command line, and with it any flags."""
+    return bool(_of_process)
+
+
 def hand_to_run(config: Any) -> Invocation:
     """Return `invocation_of(config)`, and leave it to the run to report unread overrides."""
     invocation = invocation_of(config)

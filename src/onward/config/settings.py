@@ -11,7 +11,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from onward import active_run
 from onward.errors import ConfigError, nearest
+
+DEFAULT_KEEP = 3
+
+Determinism = bool | Literal["strict"]
 
 
 class Interval(NamedTuple):
@@ -33,6 +38,13 @@ def _flag(value: Any) -> bool:
     if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError("true or false")
     return text in ("true", "yes", "on", "1")
+
+
+def _deterministic(value: Any) -> Determinism:
+    try:
+        return "strict" if str(value).lower() == "strict" else _flag(value)
+    except ValueError:
+        raise ValueError("true, strict or false") from None
 
 
 def _whole(least: int) -> Callable[[Any], int]:
@@ -156,6 +168,7 @@ SETTINGS = {
     "timeout": Setting(_duration, "TIME", "end the job after this long without progress"),
     "mirror": Setting(_mirror, "URL", "a folder or URL under which the run is copied"),
     "exact": Setting(_flag, "", "the same bits on any number of ranks"),
+    "deterministic": Setting(_deterministic, "[MODE]", "kernels: true, strict or false (true)"),
     "checkpoint_every": Setting(_interval, "N", "steps, or a duration, between checkpoints (10m)"),
     "keep": Setting(_whole(1), "N", "how many checkpoints to keep, besides the best (3)"),
     "best": Setting(_best, "RULE", 'also keep the best step by a rule: "max test/accuracy"'),
@@ -183,6 +196,7 @@ class StartSettings(TypedDict, total=False):
     timeout: float | str | None
     mirror: str | os.PathLike[str] | Literal[False] | None
     exact: bool | None
+    deterministic: Determinism | None
     checkpoint_every: int | str | None
     keep: int | None
     best: str | None
@@ -195,7 +209,10 @@ class StartSettings(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The settings of a run, after all sources have been checked, converted and combined."""
+    """The settings of a run, after all sources have been checked, converted and combined.
+
+    A stored run remembers `seed`, `exact`, `deterministic` and `keep`, so None is "not given".
+    """
 
     dir: Path | None = None
     name: str | None = None
@@ -210,14 +227,28 @@ class Settings:
     timeout: float | None = None
     mirror: Path | str | None = None
     exact: bool | None = None
+    deterministic: Determinism | None = None
     checkpoint_every: Interval = Interval(seconds=600)  # noqa: RUF009
-    keep: int = 3
+    keep: int | None = None
     best: BestRule | None = None
     log_every: Interval = Interval(seconds=1)  # noqa: RUF009
     ignore: tuple[str, ...] = ()
     framework: str | None = None
     tensorboard: bool = False
     verbose: bool = False
+
+
+def spelt(name: str, value: object = None) -> str:
+    """A setting as the running script can be given it: `--dir x`, `ONWARD_DIR=x` or `dir="x"`."""
+    is_switch = value is None and (name == "resume" or not SETTINGS[name].takes)
+    match active_run.get().settings_by:
+        case "flag":
+            return f"--{name.replace('_', '-')}" + ("" if value is None else f" {value}")
+        case "variable":
+            given = "=1" if is_switch else "" if value is None else f"={value}"
+            return f"ONWARD_{name.upper()}{given}"
+        case "keyword":
+            return f"`{name}={True if is_switch else '' if value is None else repr(str(value))}`"
 
 
 def read_settings(given: Any, source: str) -> dict[str, Any]:

@@ -9,8 +9,9 @@ import numpy as np
 
 from onward import active_run
 from onward.backends.protocol import Array
-from onward.data import orders, split
-from onward.data.source import Collate, Job, Source, batches, is_stream
+from onward.data import orders, pairing, split
+from onward.data.changes import DatasetWatch
+from onward.data.source import Collate, Job, ShortBatch, Source, batches, is_stream
 from onward.data.stream import Stream
 from onward.dist import seeding, world
 from onward.errors import OnwardError
@@ -47,10 +48,10 @@ class BatchReader:
         sharded: bool,
     ) -> None:
         self._batch_size, self._shuffle, self._seed = batch_size, shuffle, seed
-        self.num_workers = num_workers
+        self.num_workers, self._dataset = num_workers, dataset
         # For each use, where its last pass ended and the batches that follow. They stay open, so
-        # that workers read ahead into the next pass.
-        self._open: dict[str, tuple[Any, Batches]] = {}
+        # that workers read ahead into the next pass, unless the script changes the dataset.
+        self._open: dict[str, tuple[Any, Batches, DatasetWatch | None]] = {}
         self.stream: Stream | None = None
         self.samples = self.steps_per_epoch = 0
         if is_stream(dataset):
@@ -103,8 +104,31 @@ class BatchReader:
         """The indices of the global batch at `position`, which counts on through the epochs."""
         return self.order(position, self.seed)
 
+    @property
+    def users_objects(self) -> list[Any]:
+        """The objects whose code runs when a batch is read. Workers hold copies of them."""
+        return self._source.users_objects if self.stream is None else [self.stream.dataset]
+
+    def set_epoch(self, epoch: int) -> bool:
+        """Tell the epoch to each dataset that has `set_epoch`. Return whether there is one."""
+        inner = self._source.dataset
+        datasets = (
+            [part.dataset for part in orders.parts_of(inner)]
+            if type(inner) is orders.Mix
+            else [inner]
+        )
+        told = [dataset for dataset in datasets if hasattr(dataset, "set_epoch")]
+        for dataset in told:
+            dataset.set_epoch(epoch)
+        return bool(told)
+
+    def note_read(self, position: int) -> None:
+        """The script is about to get the global batch at `position`, which is 0 or 1."""
+        if self._seed is None and self._shuffle and isinstance(self.order, orders.Epochs):
+            pairing.note_read(self._dataset, self.samples, self._batch_size, position)
+
     def read(self, jobs: Iterator[Job], pin: bool = False) -> Batches:
-        """Yield the batch of each job. Without workers, this reseeds the global generators."""
+        """Yield each job's batch, or a `ShortBatch`. Without workers, this reseeds generators."""
         return batches(self._source.reader(seeding.Seeder(self.seed)), jobs, self.num_workers, pin)
 
     def plain_layout(self, micro_batch_size: int | None) -> "PlainLayout":
@@ -159,7 +183,10 @@ class BatchReader:
         start = size, equal_counts  # Each pass ends where the next one starts.
         with self._reading(f"once/{name}", start, start, jobs(), pin) as read:
             for number in numbers:
-                yield number, max(0, min(size, samples - number * size)), read()
+                batch, taken = read(), max(0, min(size, samples - number * size))
+                if type(batch) is ShortBatch:
+                    batch, taken = batch.batch, min(taken, batch.samples)
+                yield number, taken, batch
 
     @contextlib.contextmanager
     def _reading(
@@ -170,9 +197,10 @@ class BatchReader:
         If the last pass for this `use` ended at `start`, its workers go on and `jobs` is not used.
         """
         context = self.seed, world.rank(), world.world_size()
-        ended_at, opened = self._open.pop(use, (None, None))
-        if opened is None or ended_at != (context, start):
+        ended_at, opened, watch = self._open.pop(use, (None, None, None))
+        if opened is None or ended_at != (context, start) or (watch and watch.has_changed()):
             opened = self.read(jobs, pin)
+            watch = DatasetWatch(self.users_objects) if self.num_workers else None
 
         def read() -> Any:
             with seeding.generators_kept():
@@ -183,12 +211,12 @@ class BatchReader:
         except BaseException:
             opened.close()
             raise
-        self._open[use] = (context, end), opened
+        self._open[use] = (context, end), opened, watch
 
     def close(self) -> None:
         """End the workers that were kept for a next pass."""
         while self._open:
-            _, (_, opened) = self._open.popitem()
+            _, (_, opened, _) = self._open.popitem()
             opened.close()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from onward.data.loader import Loader, reader_of
 from onward.errors import OnwardError
 
 
@@ -31,6 +32,8 @@ class Cycle:
             for batch in self._batches:
                 return batch
             self.epoch += 1
+        if isinstance(self.loader, Loader) and reader_of(self.loader).stream is None:
+            self.epoch = max(self.epoch, self.loader.epoch)  # Its position may have been restored.
         self._batches = self._begin()
         for batch in self._batches:
             return batch

@@ -5,15 +5,37 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from onward import backends
 from onward.backends.protocol import Array
 from onward.data.batch_reader import BatchReader
-from onward.data.source import Collate
+from onward.data.source import Collate, without_count
 from onward.dist import world
 from onward.errors import OnwardError
 
 
 class NoLengthError(OnwardError, TypeError):
     """A stream has no length. It is also a TypeError, which `list` and progress bars expect."""
+
+
+class HandUse:
+    """How the script iterates a loader itself, for the check for untracked state.
+
+    Attributes:
+        training_passes: The passes whose order depends on how many came before, and that began
+            with gradients on. An evaluation's passes do not count.
+    """
+
+    def __init__(self) -> None:
+        self.training_passes = 0
+        self._epoch_is_chosen = False
+
+    def choose_epoch(self) -> None:
+        self._epoch_is_chosen = True
+
+    def begin_pass(self, shuffles: bool) -> None:
+        is_training = all(each.training.gradients_enabled() for each in backends.imported())
+        self.training_passes += shuffles and is_training and not self._epoch_is_chosen
+        self._epoch_is_chosen = False
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:
@@ -102,6 +124,8 @@ class Loader:
         self.epoch = 0
         self._done = 0  # The number of batches of that epoch that have been yielded.
         self._continues = True  # Whether the next pass goes on from there, or starts a new epoch.
+        self._loads = 0  # The calls of `load_state_dict`, which a pass in progress must follow.
+        self._use = HandUse()
 
     @property
     def seed(self) -> int:
@@ -149,10 +173,11 @@ class Loader:
         if not self._continues:
             self.epoch, self._done = self.epoch + 1, 0
         self._continues = False
+        self._use.begin_pass(self.shuffle)
         if hasattr(self.dataset, "set_epoch"):  # Each worker's copy still has the previous epoch.
             self.close()
         if (stream := self._reader.stream) is None:
-            return self._pass(self.epoch, self._done)
+            return self._pass(self.epoch, self._done, self._loads)
         # A short last batch would give the ranks unequal numbers of batches, and DDP would hang.
         drop_last = self.drop_last or world.is_distributed()
         micro_batch_size = self.micro_batch_size or self.batch_size
@@ -160,11 +185,24 @@ class Loader:
             self.epoch, self.batch_size, micro_batch_size, drop_last, self.seed
         )
 
-    def _pass(self, epoch: int, done: int) -> Iterator[Any]:
-        layout = self._reader.plain_layout(self.micro_batch_size)
-        with self._reader.plain_pass(layout, epoch, done) as read:
-            for self._done in range(done + 1, layout.per_epoch + 1):
-                yield read()
+    def _pass(self, epoch: int, done: int, loads: int) -> Iterator[Any]:
+        reader = self._reader
+        layout = reader.plain_layout(self.micro_batch_size)
+        while True:
+            if (
+                loads != self._loads
+            ):  # The script made this iterator before the position was loaded.
+                epoch, done, loads, self._continues = self.epoch, self._done, self._loads, False
+                self.close()
+            with reader.plain_pass(layout, epoch, done) as read:
+                for self._done in range(done + 1, layout.per_epoch + 1):
+                    if not epoch and self._done - 1 in (0, layout.per_step):
+                        reader.note_read(int(self._done > 1))
+                    yield without_count(read())
+                    if loads != self._loads:
+                        break
+            if loads == self._loads:
+                break
         if self.epoch == epoch:  # Otherwise the script has chosen another epoch during the pass.
             self.epoch, self._done, self._continues = epoch + 1, 0, True
 
@@ -186,6 +224,7 @@ class Loader:
             >>> list(loader) == first
             True
         """
+        self._use.choose_epoch()
         if not (self._continues and epoch == self.epoch):
             self.epoch, self._done, self._continues = _whole_number("epoch", epoch, 0), 0, True
 
@@ -255,7 +294,7 @@ class Loader:
                     f"{name}={value}, so its batches differ. Use the saved value, or start anew."
                 )
         per_step = self._reader.plain_layout(self.micro_batch_size).per_step
-        self.epoch, self._continues = state["epoch"], True
+        self.epoch, self._continues, self._loads = state["epoch"], True, self._loads + 1
         self._done = state["step"] * per_step + state["micro_batch"]
 
     def close(self) -> None:
@@ -275,3 +314,7 @@ class Loader:
 def reader_of(loader: Loader) -> BatchReader:
     """The internal side of a loader, for the rest of `onward`."""
     return loader._reader  # noqa: SLF001  The loader's public names belong to users.
+
+
+def hand_use_of(loader: Loader) -> HandUse:
+    return loader._use  # noqa: SLF001

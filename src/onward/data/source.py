@@ -6,12 +6,13 @@ import functools
 import operator
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from onward import backends
+from onward import active_run, backends
 from onward.backends.protocol import Array
+from onward.data import own_generators
 from onward.dist import signals
 from onward.dist.seeding import Seeder
 from onward.errors import OnwardError
@@ -19,6 +20,13 @@ from onward.errors import OnwardError
 Collate = Callable[[list[Any]], Any]
 # A batch to read: its indices, and the name of the moment that seeds the dataset's random draws.
 Job = tuple[Array, str]
+
+
+class ShortBatch(NamedTuple):
+    """A batch from which `collate_fn` had to drop unreadable samples."""
+
+    batch: Any
+    samples: int  # How many were readable.
 
 
 def is_stream(dataset: Any) -> bool:
@@ -120,13 +128,50 @@ class Source:
         framework = backends.current_tensors().NAME
         if self.gathers:
             return _Gatherer(self.dataset, self.kept, framework).read
-        return functools.partial(self._read, framework, seeder)
+        seeds_its_own = active_run.get().first_format >= 2
+        generators = own_generators.generators_in(self.users_objects) if seeds_its_own else []
+        return functools.partial(self._read, framework, seeder, generators)
 
-    def _read(self, framework: str, seeder: Seeder, job: Job) -> Any:
-        rows = (job[0] if self.kept is None else self.kept[job[0]]).tolist()
-        collate = self._collate_fn or backends.tensors_named(framework).collate
+    @property
+    def users_objects(self) -> list[Any]:
+        """The objects whose code runs when a batch is read."""
+        return [] if self.gathers else [self.dataset, self._collate_fn]
+
+    def _read(self, framework: str, seeder: Seeder, generators: list[Any], job: Job) -> Any:
         seeder(job[1])
-        return collate(samples_of(self.dataset, rows))
+        if not generators:
+            return self._collated(framework, job[0])
+        with own_generators.seeded(generators, seeder.seed, job[1]):
+            return self._collated(framework, job[0])
+
+    def _collated(self, framework: str, indices: Array) -> Any:
+        rows = (indices if self.kept is None else self.kept[indices]).tolist()
+        samples = samples_of(self.dataset, rows)
+        if self._collate_fn is None:
+            return backends.tensors_named(framework).collate(samples)
+        unreadable = sum(map(_is_unreadable, samples)) if type(samples) is list else 0
+        batch = self._collate_fn(samples)
+        if unreadable and len(rows) not in _lengths(batch):
+            return ShortBatch(batch, len(rows) - unreadable)
+        return batch
+
+
+def _is_unreadable(sample: Any) -> bool:
+    """Datasets give None, or None in place of the input, for a sample that they cannot read."""
+    return sample is None or (type(sample) is tuple and bool(sample) and sample[0] is None)
+
+
+def _lengths(batch: Any) -> list[int]:
+    """The lengths of a batch's tensors. If one is full, the missing samples were replaced."""
+    if backends.tensors_of(batch):
+        return list(batch.shape[:1])
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    is_nested = isinstance(batch, Mapping | tuple | list)
+    return [length for part in parts for length in _lengths(part)] if is_nested else []
+
+
+def without_count(batch: Any) -> Any:
+    return batch.batch if type(batch) is ShortBatch else batch
 
 
 class _Gatherer:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from onward import backends
+from onward import active_run, backends
 from onward.data import split
 from onward.data.fingerprint import fingerprint, same_data
 from onward.data.source import Collate, batches
@@ -35,7 +35,8 @@ class Stream:
             all the samples and keeps its share.
         position: Where the stream stood after the last step that was handed out: the "epoch", the
             samples "taken" in that epoch, the "steps" read in all, and the dataset's own "state"
-            or None. The run tracks this dict, so checkpoints hold its keys.
+            or None. With a state, "before" is the position one step earlier. The run tracks this
+            dict, so checkpoints hold its keys.
     """
 
     def __init__(self, dataset: Any, collate_fn: Collate | None, sharded: bool) -> None:
@@ -43,6 +44,16 @@ class Stream:
         self._collate_fn = collate_fn
         self.position: dict[str, Any] = {"epoch": 0, "taken": 0, "steps": 0, "state": None}
         self._last: _Reader | None = None  # The reader of the last call of `steps`.
+
+    def step_back(self) -> bool:
+        """Make the last step the next one to read, if the position allows it."""
+        if self.position["state"] is None:
+            self.position["steps"] -= 1
+        elif "before" in self.position:
+            self.position.update(self.position.pop("before"))
+        else:
+            return False
+        return True
 
     def _reader(self, seed: int, epoch: int, name: str = "") -> "_Reader":
         collate = self._collate_fn or backends.current_tensors().collate
@@ -57,6 +68,7 @@ class Stream:
         seed: int,
         workers: int,
         on_reread: Callable[[int, int], None],
+        compare_ranks: bool = True,
     ) -> Generator[Any, None, None]:
         """Yield this rank's micro-batches, step after step.
 
@@ -69,6 +81,7 @@ class Stream:
             workers: The loader's number of workers.
             on_reread: A dataset with no state of its own gets back to `position` by being read
                 again. This is called after each such step, with the steps done and their total.
+            compare_ranks: False if this rank alone opens the stream again, after a failed read.
         """
         local = split.shard_range(len(sizes), world.rank(), world.world_size())
         cuts = (
@@ -86,7 +99,8 @@ class Stream:
         elif reader.steps != self.position["steps"]:
             (reader := self._reader(seed, 0)).resume(self.position)
         self._last = reader
-        reader.fingerprint_next(min(sizes) if self.sharded else count)
+        if compare_ranks:
+            reader.fingerprint_next(min(sizes) if self.sharded else count)
         jobs = itertools.chain(
             itertools.repeat((count, []), behind),
             (
@@ -103,8 +117,13 @@ class Stream:
             for micro_batches, position, first_samples in loaded:
                 if first_samples is not None:
                     self._check_ranks(first_samples)
+                if position["state"] is not None and active_run.get().first_format >= 2:
+                    self.position["before"] = {key: self.position[key] for key in position}
                 self.position.update(position)
                 yield from micro_batches
+        except Exception:
+            self._last = None  # It has stopped within a step.
+            raise
         finally:
             loaded.close()
 

@@ -130,13 +130,23 @@ class ExactReplicas(Replicas):
         self._buffers_before: list[Any] = []
         self._buffers_after: list[Any] = []
 
-    def add(self, model: Any) -> None:
+    def add(self, model: Any, *, sync: bool = True) -> None:
+        if not sync:
+            raise OnwardError(
+                "`exact` fixes the order in which the run adds gradients, so it cannot go with "
+                "`sync=False`. Leave out one of the two."
+            )
         if self._sync.is_sharded(model):
             raise OnwardError(
                 "This model is sharded by FSDP, and `exact` cannot fix the order in which FSDP "
                 "adds gradients. Turn `exact` off, or do not shard the model."
             )
         super().add(model)
+
+    def notice_wrappers(self, model: Any) -> None:
+        """DDP would add in its own order, so it is switched off at once."""
+        super().notice_wrappers(model)
+        self._take_over(has_backward=True)
 
     def _trained(self) -> list[Any]:
         every = {

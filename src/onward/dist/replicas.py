@@ -1,11 +1,12 @@
 """The models that every rank holds, and the default way to sync them: DDP's all-reduce."""
 
+import enum
 from typing import Any
 
 import numpy as np
 
-from onward.backends.protocol import Backend, Reducer
-from onward.dist import world
+from onward.backends.protocol import Backend, Reducer, Wrapper
+from onward.dist import collectives, world
 
 
 def distinct_parameters(model: Any, backend: Backend) -> list[Any]:
@@ -13,16 +14,40 @@ def distinct_parameters(model: Any, backend: Backend) -> list[Any]:
     return list({id(p): p for p in backend.training.parameters(model).values()}.values())
 
 
+class Syncing(enum.Enum):
+    """Who exchanges a model's gradients."""
+
+    RUN = "The run does, in `step.backward`."
+    WRAPPER = "The script's own DDP does, until the script first calls `step.backward`."
+    SCRIPT = "The script does, or the ranks differ on purpose: `sync=False`."
+
+
 class _Replica:
     """This rank's copy of one model, and the reducer that exchanges its gradients."""
 
-    def __init__(self, model: Any, backend: Backend) -> None:
+    def __init__(self, model: Any, backend: Backend, sync: bool) -> None:
         self.model, self._backend = model, backend
+        self.syncing = Syncing.RUN if sync else Syncing.SCRIPT
+        self.wrappers: list[Wrapper] = []
         self.sharded = backend.sync.is_sharded(model)  # If so, FSDP exchanges its gradients.
         self.trainable: list[Any] = []  # As of the last `refresh`.
         self.reducer: Reducer | None = None
         self._reduced_ids: list[int] = []  # The `id` of each parameter that the reducer covers.
         self._reached = False
+        self._witness: Any = None
+
+    def adopt(self, wrappers: list[Wrapper]) -> None:
+        """Leave the exchange to those of the script's own wrappers that are new."""
+        for wrapper in (each for each in wrappers if each not in self.wrappers):
+            wrapper.prepare()
+            self.wrappers.append(wrapper)
+            self.syncing = Syncing.WRAPPER
+
+    def take_over(self) -> None:
+        """Call it for each backward pass, since the end of a `no_sync` block switches DDP on."""
+        for wrapper in self.wrappers:
+            wrapper.switch_off()
+            self.syncing = Syncing.RUN
 
     def refresh(self) -> bool:
         """Make the reducer cover exactly the parameters that are unfrozen. False if none are.
@@ -30,13 +55,22 @@ class _Replica:
         A reducer that also covered parameters that were unfrozen earlier would add in another
         order than the one that is made after a resume.
         """
-        parameters = () if self.sharded else distinct_parameters(self.model, self._backend)
+        is_ours = self.syncing is Syncing.RUN and not self.sharded
+        parameters = distinct_parameters(self.model, self._backend) if is_ours else ()
         self.trainable = list(filter(self._backend.training.is_trainable, parameters))
         ids = list(map(id, self.trainable))
         if ids and ids != self._reduced_ids:
             self.reducer = None  # This removes the old hooks, before the new ones are added.
             self.reducer, self._reduced_ids = self._backend.sync.reducer(self.model), ids
         return bool(ids)
+
+    def has_no_gradient(self) -> bool:
+        """Judged by one parameter, since this is asked in every pass."""
+        training = self._backend.training
+        if self._witness is None or not training.is_trainable(self._witness):
+            trained = filter(training.is_trainable, distinct_parameters(self.model, self._backend))
+            self._witness = next(trained, None)
+        return self._witness is not None and training.gradient(self._witness) is None
 
     def note_loss(self, reached_ids: set[int] | None) -> None:
         """A loss depends on the parameters with these ids. None means that it may use any."""
@@ -70,6 +104,8 @@ class Replicas:
         self._replicas: list[_Replica] = []
         self._exchanged = False  # Whether this pass's latest `backward` exchanged the gradients.
         self._accumulated = False  # Whether there are gradients that have not been exchanged yet.
+        self._began_clear: list[_Replica] = []
+        self._must_agree = False  # On whether the script's wrappers are to be taken over.
         # A loss is multiplied by its share of the batch and by this, which turns DDP's mean over
         # the ranks into a sum.
         self.scale = self._ranks
@@ -83,14 +119,48 @@ class Replicas:
         """Whether FSDP shards a model. If so, every rank must run the models equally often."""
         return any(replica.sharded for replica in self._replicas)
 
-    def add(self, model: Any) -> None:
-        """Give every rank rank 0's weights, and sync the model from now on."""
-        if any(known is model for known in self.models):
+    @property
+    def synced_models(self) -> list[Any]:
+        """The models whose weights should be equal on all ranks."""
+        return [each.model for each in self._replicas if each.syncing is not Syncing.SCRIPT]
+
+    def allows_plain_backward(self, shares_are_equal: bool) -> bool:
+        """Whether `loss.backward()` is right, where each rank has a single micro-batch."""
+        return all(
+            each.syncing is Syncing.SCRIPT
+            or (
+                each.syncing is Syncing.WRAPPER
+                and shares_are_equal
+                and each.wrappers[0].WORKS_IN_MICRO_BATCHES
+            )
+            for each in self._replicas
+        )
+
+    def add(self, model: Any, *, sync: bool = True) -> None:
+        """With `sync`, give every rank rank 0's weights, and keep them equal from now on."""
+        if not any(known is model for known in self.models):
+            self._replicas.append(replica := _Replica(model, self._backend, sync))
+            if sync:
+                whole = [] if replica.sharded else distinct_parameters(model, self._backend)
+                self._from_main([*whole, *self._training.buffers(model)])
+        if sync:
+            self.notice_wrappers(model)
+
+    def notice_wrappers(self, model: Any) -> None:
+        """If the script has wrapped this model in DDP, or wrapped a parallel one, work with that."""
+        ids = set(map(id, distinct_parameters(model, self._backend)))
+        alike = [
+            each
+            for each in self._replicas
+            if not ids.isdisjoint(map(id, distinct_parameters(each.model, self._backend)))
+        ]
+        if any(each.syncing is Syncing.SCRIPT for each in alike):
             return
-        self._sync.take_over(model)
-        self._replicas.append(replica := _Replica(model, self._backend))
-        whole = [] if replica.sharded else distinct_parameters(model, self._backend)
-        self._from_main([*whole, *self._training.buffers(model)])
+        if wrappers := self._sync.wrappers(model):
+            if not alike:
+                self._replicas.append(_Replica(model, self._backend, sync=True))
+            (alike or self._replicas)[-1].adopt(wrappers)
+            self._must_agree = self._ranks > 1
 
     def remove(self, model: Any) -> None:
         self._replicas = [replica for replica in self._replicas if replica.model is not model]
@@ -100,12 +170,36 @@ class Replicas:
             world.group().broadcast_tensors(tensors)
 
     def _buffers(self) -> list[Any]:
-        return [buffer for model in self.models for buffer in self._training.buffers(model)]
+        return [x for model in self.synced_models for x in self._training.buffers(model)]
+
+    def _tell_wrappers(self, in_micro_batches: bool) -> None:
+        for replica in self._replicas:
+            for wrapper in replica.wrappers if replica.syncing is Syncing.WRAPPER else ():
+                wrapper.in_micro_batches(in_micro_batches)
+
+    def _take_over(self, has_backward: bool) -> None:
+        """Switch the script's own wrappers off if it calls `step.backward`.
+
+        In the first pass the ranks agree on that, since one of them may skip its micro-batch.
+        """
+        if self._must_agree:
+            has_backward, self._must_agree = any(collectives.gather(has_backward)), False
+        for replica in self._replicas if has_backward else ():
+            replica.take_over()
 
     def begin_pass(self, micro_batches: int) -> None:
         self._exchanged = False
         if self._ranks > 1:
+            self._tell_wrappers(in_micro_batches=True)
             self._refresh()
+        else:
+            self._began_clear = [each for each in self._replicas if each.has_no_gradient()]
+
+    def undo_pass(self) -> None:
+        """On a single rank, drop the gradients of a failed pass if there were none before it."""
+        for replica in self._began_clear:
+            for parameter in distinct_parameters(replica.model, self._backend):
+                self._training.set_gradient(parameter, None)
 
     def _refresh(self) -> list[_Replica]:
         """The replicas that have parameters to train, each with an up-to-date reducer."""
@@ -114,6 +208,7 @@ class Replicas:
     def backward(self, loss: Any, last: bool) -> None:
         """In the rank's `last` micro-batch, gradients are exchanged while they are computed."""
         if self._ranks > 1:
+            self._take_over(has_backward=True)
             active = self._refresh()
             if len(active) > 1:
                 ids = self._sync.reached(loss)
@@ -143,12 +238,19 @@ class Replicas:
     def end_pass(self) -> None:
         if self._ranks == 1:
             return
+        self._take_over(has_backward=False)
+        self._tell_wrappers(in_micro_batches=False)
         # The other ranks wait for this rank's gradients, even if it skipped its last `backward`.
         if not self._exchanged and (active := self._refresh()):
             self.backward(self._backend.tensors.full([], 0, active[0].trainable[0]), last=True)
         # Take rank 0's buffers after every pass, as DDP does. If this waited for the next save or
         # evaluation, the result would depend on how often those happen.
         self._from_main(self._buffers())
+
+    def end_step_without_pass(self) -> None:
+        """The script's own DDP would have sent rank 0's buffers in its next forward pass."""
+        models = [each.model for each in self._replicas if each.syncing is Syncing.WRAPPER]
+        self._from_main([x for model in models for x in self._training.buffers(model)])
 
     def close(self) -> None:
         """Drop the reducers. They refer to the process group, which cannot end while they do."""

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from onward import user_code
 from onward.launcher import PAUSED
 
 ENDING = tuple(
@@ -32,10 +33,15 @@ class Paused(SystemExit):
         self.reason, self.agreed = reason, agreed
 
 
+class Suspended(KeyboardInterrupt):
+    """In a notebook, an interrupt has ended the cell between two steps. The loop can go on."""
+
+
 class Signals:
     """Handles the ending signals until it is closed.
 
-    A signal raises `Paused` at once, except inside `deferred`, where it only sets `received`.
+    A signal raises `Paused` at once, except inside `deferred`, where it only sets `received`. In a
+    notebook an interrupt is meant for the cell, so there SIGINT is handled only inside `deferred`.
     """
 
     def __init__(self, *, several_ranks: bool) -> None:
@@ -43,6 +49,7 @@ class Signals:
         self.raised: Paused | None = None
         self._deferring = False
         self._owner = os.getpid()
+        self._is_interactive = user_code.is_interactive() and not several_ranks
         self._interrupted_at: float | None = None
         self._previous_handlers: dict[int, Any] = {}
         # Python runs a handler only when the main thread runs Python code, which it does not while
@@ -51,7 +58,8 @@ class Signals:
         self._previous_wakeup, self._seen_on_socket = -1, False
         if threading.current_thread() is not threading.main_thread():
             return
-        self._previous_handlers = {number: signal.signal(number, self._handle) for number in ENDING}
+        numbers = set(ENDING) - {signal.SIGINT} if self._is_interactive else ENDING
+        self._previous_handlers = {each: signal.signal(each, self._handle) for each in numbers}
         if several_ranks:
             self._sockets = socket.socketpair()
             for end in self._sockets:
@@ -63,12 +71,25 @@ class Signals:
     def deferred(self) -> Iterator[None]:
         """There is work to finish before the process may end."""
         self._deferring = True
+        takes_sigint = self._is_interactive and bool(self._previous_handlers)
+        of_shell = signal.signal(signal.SIGINT, self._handle) if takes_sigint else None
         try:
             yield
         finally:
             self._deferring = False
+            if takes_sigint:
+                signal.signal(signal.SIGINT, of_shell)
+
+    def take_interrupt(self) -> bool:
+        """Whether a notebook's user has interrupted the cell. If so, that is now forgotten."""
+        if not (self._is_interactive and self.received == signal.SIGINT.name):
+            return False
+        self.received = self._interrupted_at = None
+        return True
 
     def raise_if_received(self) -> None:
+        if self.take_interrupt():
+            raise KeyboardInterrupt
         if self.received:
             self.raised = Paused(self.received)
             raise self.raised
@@ -87,6 +108,9 @@ class Signals:
         if number == signal.SIGINT:
             # One key press can arrive twice: from the terminal, and passed on by a launcher.
             if self._interrupted_at and time.monotonic() - self._interrupted_at > 0.1:
+                if self._is_interactive:
+                    self.take_interrupt()
+                    raise KeyboardInterrupt
                 os._exit(128 + number)
             self._interrupted_at = time.monotonic()
         if self.received is not None:

@@ -76,6 +76,13 @@ class EntryBuffer:
         """Take values that are already means over the ranks. They get a row of their own."""
         self._entries.append((self.current_step(), len(self._entries) + 1, 0, 1, row))
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def drop(self, first: int, end: int) -> None:
+        """Forget the entries that were added while `len` rose from `first` to `end`."""
+        del self._entries[first:end]
+
     def has_any(self) -> bool:
         """Whether anything was logged in the current step."""
         return bool(self._entries) and self._entries[-1][0] == self.current_step()

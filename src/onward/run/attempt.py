@@ -3,11 +3,10 @@
 import contextlib
 import logging
 import os
-import platform
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from onward.logs.handler import NOT_ON_CONSOLE
 from onward.rundir import metadata as run_metadata
 from onward.rundir import provenance
 from onward.rundir.claim import Claim
+from onward.rundir.finding import Finding
 from onward.rundir.metadata import STOP_FILE, AttemptRecord, RunMetadata, Status
 from onward.rundir.mirror import Mirror
 
@@ -45,6 +45,10 @@ class Attempt:
         self._mirror: Mirror | None = None
         self._has_accepted_changes = False
         self.was_finished = self._metadata is not None and self._metadata.status == "finished"
+        self.earlier_attempts = claim.stored.attempts if claim and claim.stored else []
+        # This attempt's number, from 1. It is None where the attempt may not write.
+        self.number = len(self._metadata.attempts) + 1 if self._metadata else None
+        self._remembered: dict[str, Any] = {}
 
     def command(self) -> list[str]:
         """This launch as the user would type it, without secrets."""
@@ -53,15 +57,24 @@ class Attempt:
         program = ["onward", "run", "-n", str(ranks)] if ranks > 1 else ["python"]
         return self._secrets.scrub_command([*program, *words])
 
-    def _update(self, change: Callable[[RunMetadata], RunMetadata]) -> None:
+    def _update(self, change: Callable[[RunMetadata], RunMetadata], *, write: bool = True) -> None:
         with self._metadata_lock:
             if self._metadata is not None:
                 self._metadata = change(self._metadata)
-                run_metadata.write(self.folder, self._metadata)
+                if write:
+                    run_metadata.write(self.folder, self._metadata)
 
-    def begin(self, step: int, environment: dict[str, Any]) -> None:
-        """Record that this attempt starts at `step`, with these versions and this hardware."""
-        claim, metadata = self._claim, self._metadata
+    def count_changes(self) -> int:
+        """How many attempts, with this one, have had another config or edited code."""
+        changes = [each.changes for each in self.earlier_attempts]
+        return sum(map(bool, [*changes, self._claim and self._claim.changes]))
+
+    def begin(self, step: int, environment: dict[str, Any], remembered: dict[str, Any]) -> None:
+        """Record that this attempt starts at `step`, with these versions and this hardware.
+
+        `remembered` has the fields of `run.json` that later attempts take over from this one.
+        """
+        claim, metadata, self._remembered = self._claim, self._metadata, remembered
         if claim is None:
             return
         for line in claim.notes:
@@ -76,7 +89,6 @@ class Attempt:
         if metadata is None:
             return
         ranks = world.world_size()
-        environment = {"python": platform.python_version(), **environment, "ranks": ranks}
         if metadata.attempts and step:
             _warn_of_changes(metadata.attempts[-1].environment, environment, claim.identity.exact)
         record = AttemptRecord(
@@ -123,6 +135,7 @@ class Attempt:
             references=secrets.references(invocation.references),
             removals=sorted({*(metadata.removals or ()), *invocation.removals}),
             parsed=parsed,
+            **self._remembered,
         )
         self._update(lambda _: accepted)
         if ownership.remote is not None:
@@ -152,6 +165,15 @@ class Attempt:
 
     def record_best(self, best: BestScore) -> None:
         self._record(best=best)
+
+    def record_findings(self, findings: Iterable[Finding]) -> None:
+        self.check_lock()
+        self._update(lambda metadata: metadata.replace(findings=tuple(findings)))
+
+    def record_verdict(self, verdict: str, *, write: bool) -> None:
+        """Without `write`, the verdict reaches the disk with the next change of `run.json`."""
+        self.check_lock()
+        self._update(lambda metadata: metadata.replace_in_attempt(verdict=verdict), write=write)
 
     def metrics_were_rewound(self) -> None:
         if self._mirror is not None:

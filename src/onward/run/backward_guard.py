@@ -8,16 +8,25 @@ from onward.checkpoints.shards import local_shard
 from onward.dist import world
 from onward.errors import OnwardError
 from onward.run.context import Context
+from onward.run.feed import Feed
 
 
 class BackwardGuard:
     """It watches one loop until that has called `step.backward`."""
 
-    def __init__(self, context: Context, is_divided: bool) -> None:
+    def __init__(self, context: Context, feed: Feed) -> None:
         self.has_seen_backward = False
-        self._context = context
+        self._context, replicas, sizes = context, context.replicas, feed.plan.micro_batches
+        has_one_each = len(sizes) == world.world_size() and not context.exact
+        self._is_needed = (
+            feed.is_divided
+            and replicas is not None
+            and not (has_one_each and replicas.allows_plain_backward(len(set(sizes)) == 1))
+        )
         # A resume, or an earlier loop, may have left gradients that are nobody's mistake.
-        self._sizes_at_start = self._gradient_sizes() if is_divided else []
+        self._gradients_at_start = self._gradient_sizes() if self._is_needed else []
+        self._weights_at_start = list(map(_size, self._parameters())) if self._is_needed else []
+        self._has_gradients = False
 
     def note_first_backward(self) -> None:
         context = self._context
@@ -28,20 +37,26 @@ class BackwardGuard:
             )
         self.has_seen_backward = True
 
-    def check_no_plain_backward(self) -> None:
+    def look_for_gradients(self) -> None:
         """A micro-batch has ended, and `step.backward` has never been called."""
-        sizes = zip(self._gradient_sizes(), self._sizes_at_start, strict=False)
-        if any(now > 0 and now != before for now, before in sizes):
+        if self._is_needed and not self._has_gradients:
+            sizes = zip(self._gradient_sizes(), self._gradients_at_start, strict=False)
+            self._has_gradients = any(now > 0 and now != before for now, before in sizes)
+
+    def end_step(self) -> None:
+        """A plain backward pass for an attack or a saliency map is fine. One that trains is not."""
+        if self._has_gradients and list(map(_size, self._parameters())) != self._weights_at_start:
             raise OnwardError(
                 "There are gradients, but `step.backward` was never called, so they are not those "
                 "of the whole batch. Write `step.backward(loss)` in place of `loss.backward()`."
             )
 
+    def _parameters(self) -> list[Any]:
+        return [p for model in self._context.parallel_models for p in weights_of(model)]
+
     def _gradient_sizes(self) -> list[float]:
-        if (backend := self._context.backend) is None:
-            return []
-        weights = (p for model in self._context.parallel_models for p in weights_of(model))
-        return [_size(backend.training.gradient(p)) for p in weights]
+        assert self._context.backend is not None
+        return list(map(_size, map(self._context.backend.training.gradient, self._parameters())))
 
 
 def _size(gradient: Any) -> float:

@@ -5,12 +5,11 @@ import math
 import time
 
 from onward.checkpoints.manifest import SavedPosition
-from onward.checkpoints.tracked_state import TrackedState
 from onward.checkpoints.writer import CheckpointWriter
 from onward.dist import collectives, world
 from onward.metrics.entries import Entry
 from onward.metrics.writer import NotFinite
-from onward.run import validation
+from onward.run.checks.checker import Checker
 from onward.run.context import Context
 from onward.run.coordinator import Decision
 from onward.run.feed import Feed
@@ -25,15 +24,16 @@ class Committer:
     """All ranks must call each method together."""
 
     def __init__(
-        self, context: Context, tracked: TrackedState, writer: CheckpointWriter, reporter: Reporter
+        self, context: Context, checker: Checker, writer: CheckpointWriter, reporter: Reporter
     ) -> None:
         self._context, self._position = context, context.position
-        self._tracked, self._writer, self._reporter = tracked, writer, reporter
+        self._checker, self._writer, self._reporter = checker, writer, reporter
         self._has_warned = False  # Of a logged value that is not finite.
         self._weights_checked_at = -math.inf
 
     def commit(self, decision: Decision, feed: Feed, *, before_loop: bool = False) -> bool:
         """Carry out a decision, which the position already reflects. Return whether it saved."""
+        self._checker.at_sync(decision, feed)
         flush = self.write_rows(decision.entries, feed)
         if not before_loop:
             feed.progress.report(decision.step, flush.line)
@@ -43,7 +43,6 @@ class Committer:
         is_last = decision.ends_loop or decision.pause is not None
         if not (is_best or is_last or decision.save) or self._is_saved(decision, before_loop):
             return False
-        validation.check_rates(self._context, self._tracked.objects)
         self._writer.save(self._saved_position(), wait=is_last)
         return True
 
@@ -70,7 +69,12 @@ class Committer:
     def _saved_position(self) -> SavedPosition:
         position, reporter = self._position, self._reporter
         return SavedPosition(
-            position.step, position.loops, position.stopped, reporter.results, reporter.position()
+            position.step,
+            position.loops,
+            position.stopped,
+            reporter.results,
+            reporter.position(),
+            self._checker.at_save(),
         )
 
     def flush_outside_loop(self, *, catching_up: bool) -> None:

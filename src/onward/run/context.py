@@ -10,6 +10,8 @@ from onward.dist.replicas import Replicas
 from onward.dist.seeding import Seeder
 from onward.dist.watchdog import Watchdog
 from onward.metrics.entries import EntryBuffer
+from onward.run.checks.digests import Recorder
+from onward.run.checks.findings import Findings
 from onward.run.position import Position
 
 
@@ -26,6 +28,8 @@ class Context:
     position: Position
     entries: EntryBuffer
     watchdog: Watchdog
+    findings: Findings
+    recorder: Recorder
 
     @property
     def parallel_models(self) -> list[Any]:

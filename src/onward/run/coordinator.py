@@ -1,8 +1,10 @@
 """`Coordinator`: requests to save, stop or pause, and the ranks' agreement on them."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
+from onward.backends.protocol import Array
 from onward.checkpoints.writer import CheckpointWriter
 from onward.dist import world
 from onward.dist.collectives import Exchange
@@ -14,6 +16,7 @@ from onward.metrics.entries import Entry
 from onward.run.attempt import Attempt
 from onward.run.context import Context
 from onward.run.sync_schedule import SyncSchedule
+from onward.rundir.finding import Finding
 
 
 class Requests(NamedTuple):
@@ -24,11 +27,19 @@ class Requests(NamedTuple):
     pause: str | None = None
 
 
+class Report(NamedTuple):
+    """What a rank's checks have to tell since the last sync point."""
+
+    digests: Array
+    findings: list[Finding]
+
+
 class Decision(NamedTuple):
     """What all ranks know after a sync point. It is the same on each."""
 
     step: int
     entries: list[list[Entry]]  # What each rank has logged since the last sync point.
+    reports: list[Report]
     save: bool
     stop: str | None
     pause: str | None
@@ -37,6 +48,7 @@ class Decision(NamedTuple):
 
 class _Message(NamedTuple):
     entries: list[Entry]
+    report: Report
     requests: Requests
     step: int
     next_sync: int
@@ -57,7 +69,9 @@ class Coordinator:
         signals: Signals,
         store: SharedStore | None,
         started: float,
+        report: Callable[[], Report],
     ) -> None:
+        self._report = report
         self._context, self._position = context, context.position
         self._attempt, self._writer, self._signals = attempt, writer, signals
         self._schedule = SyncSchedule(context.settings, started)
@@ -139,7 +153,9 @@ class Coordinator:
         requests, self._requests = self._requests, _NO_REQUESTS
         proposal = self._schedule.propose(step, total)
         messages = self._exchange(
-            _Message(self._context.entries.drain(), requests, step, proposal, has_left)
+            _Message(
+                self._context.entries.drain(), self._report(), requests, step, proposal, has_left
+            )
         )
         self._sync_points.passed(sync_point)
         if len({message.has_left for message in messages}) > 1:
@@ -155,6 +171,7 @@ class Coordinator:
         return Decision(
             step=step,
             entries=[message.entries for message in messages],
+            reports=[message.report for message in messages],
             save=any(each.save for each in asked),
             stop=stop,
             pause=pause,

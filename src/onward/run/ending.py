@@ -9,13 +9,16 @@ from collections.abc import Generator
 from onward import at_exit
 from onward.config.invocation import Invocation
 from onward.dist import collectives, world
-from onward.dist.signals import Paused
+from onward.dist.signals import Paused, Suspended
 from onward.errors import OnwardError, nearest
 from onward.run import outcome as outcomes
 from onward.run.evaluator import Evaluator
-from onward.run.loop import CutShort, Interrupted, Loop
+from onward.run.leaving import Leaving
+from onward.run.loop import ITERATOR_IS_HELD, CutShort, Interrupted, Loop, Waiting
+from onward.run.micro_batches import MicroBatches
 from onward.run.outcome import Outcome
 from onward.run.parts import Parts
+from onward.run.program_exit import ProgramExit
 from onward.run.resume import Mode
 from onward.run.step import Step
 
@@ -42,6 +45,7 @@ class Ending:
         self._parts, self._loop, self._evaluator = parts, loop, evaluator
         self._invocation, self._cleanup = invocation, cleanup
         self._iterator: weakref.ref[Generator[Step, None, None]] | None = None
+        self._program_exit = cleanup.enter_context(contextlib.closing(ProgramExit()))
         at_exit.register(self._at_exit)
 
     def watch(self, iterator: Generator[Step, None, None]) -> None:
@@ -50,10 +54,20 @@ class Ending:
 
     def give_way(self) -> None:
         """Another run is starting in this process, as when a notebook's cell is run again."""
-        self.close(SystemExit() if self._parts.resume.pending else None)
+        state, is_unfinished = self._loop.state, self._parts.resume.pending is not None
+        if isinstance(state, Interrupted):  # The script has already seen that error.
+            self.close(state.error)
+        else:
+            self.close(
+                SystemExit()
+                if is_unfinished or isinstance(state, MicroBatches | CutShort)
+                else None
+            )
 
     def _at_exit(self) -> None:
-        self.close(at_exit.uncaught())
+        self.close(
+            self._program_exit.cause(has_trained=self._parts.context.position.loops_entered > 0)
+        )
 
     def close(self, error: BaseException | None) -> None:
         """End the attempt. `error` is the exception that is leaving the script, if there is one."""
@@ -81,8 +95,10 @@ class Ending:
         # The script may have caught a pause, or an exception from inside the loop.
         if error is None and isinstance(state, Interrupted) and isinstance(state.error, Paused):
             return state.error
+        if isinstance(error, Suspended) or (error is None and isinstance(state, Waiting)):
+            return Paused("interrupted", agreed=True)
         error = error or self._parts.signals.raised
-        if isinstance(state, CutShort):
+        if isinstance(state, CutShort) and (error or state.how is Leaving.BY_EXCEPTION):
             return error or Paused(f"the script left step {state.index} unfinished")
         is_plain_exit = isinstance(error, SystemExit) and not error.code
         return None if is_plain_exit and not self._parts.resume.pending else error
@@ -91,6 +107,8 @@ class Ending:
         """The script has done its work. All ranks come here."""
         parts = self._parts
         self._loop.raise_if_interrupted()
+        if isinstance(self._loop.state, CutShort):
+            raise OnwardError(ITERATOR_IS_HELD.format(index=self._loop.state.index))
         parts.resume.check_script_is_done()
         parts.committer.flush_outside_loop(catching_up=False)
         parts.attempt.record_latest_metrics(parts.reporter.latest)

@@ -7,7 +7,7 @@ from onward.data.loader import Loader
 from onward.dist import world
 from onward.errors import OnwardError
 from onward.run.evaluation import Evaluation, Results
-from onward.run.loop import Loop
+from onward.run.loop import Loop, Waiting
 from onward.run.micro_batches import MicroBatches, StepState
 from onward.run.parts import Parts
 from onward.run.resume import Mode
@@ -62,6 +62,6 @@ class Evaluator:
                 logger.info("step %d  %s", position.current_step(), self._parts.reporter.line(row))
         if isinstance(state, MicroBatches):
             self._parts.coordinator.note_evaluation()
-        elif state is None:
+        elif state is None or isinstance(state, Waiting):
             self._parts.committer.flush_outside_loop(catching_up=catching_up)
         return results

@@ -1,34 +1,65 @@
 """Telling `break` from an exception, which look the same from inside a generator."""
 
 import dis
+import enum
+import gc
 import inspect
-from types import FrameType
+from types import FrameType, TracebackType
 
 from onward import user_code
 
-# What a `for` drops its iterator with: at `break` or `return`, or when a wrapper such as `islice`
-# has ended. While an exception unwinds, the frame still stands at the instruction that raised.
-_ON_PURPOSE = ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
+_AT_BREAK = ("POP_TOP", "POP_ITER")  # What a `for` drops its iterator with, at `break` or `return`.
+# Where a frame stands when a wrapper such as `zip` has ended, but also when that has raised.
+_AT_END = ("FOR_ITER", "END_FOR")
+_PASSING_ON = ("YIELD_VALUE", "RESUME", "CLEANUP_THROW")
 
 
-def was_on_purpose() -> bool:
-    """Call while a generator is being closed. In doubt it says no, and then nothing is saved."""
+class Leaving(enum.Enum):
+    ON_PURPOSE = "By `break` or `return`, or because a wrapper around the loop has ended."
+    BY_EXCEPTION = "An exception is unwinding the loop."
+    UNKNOWN = "A variable held the iterator, so it is closed some time after the loop was left."
+
+
+def how() -> Leaving:
+    """Call while a generator is being closed."""
     frame: FrameType | None = inspect.currentframe()
-    while frame is not None and (
-        user_code.is_onward(frame.f_code.co_filename) or _is_being_closed(frame)
-    ):
+    wrappers = []
+    while frame is not None:
+        if _is_wrapper(frame):
+            wrappers.append(frame)
+        elif not user_code.is_onward(frame.f_code.co_filename):
+            break
         frame = frame.f_back
-    return frame is not None and _instruction(frame) in _ON_PURPOSE
+    if frame is None:
+        return Leaving.UNKNOWN
+    if _instruction(frame) in _AT_BREAK:
+        return Leaving.ON_PURPOSE
+    if _is_raising([frame, *(each for each in wrappers if _instruction(each) not in _PASSING_ON)]):
+        return Leaving.BY_EXCEPTION
+    return Leaving.ON_PURPOSE if _instruction(frame) in _AT_END else Leaving.UNKNOWN
 
 
 def _instruction(frame: FrameType) -> str:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
-def _is_being_closed(frame: FrameType) -> bool:
+def _is_wrapper(frame: FrameType) -> bool:
     """A generator around ours, such as a progress bar's, that only passes the closing on."""
-    is_generator = bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
-    passing_on = ("YIELD_VALUE", "RESUME", "CLEANUP_THROW")
-    return is_generator and (
-        _instruction(frame) in passing_on or user_code.is_library(frame.f_code.co_filename)
+    file = frame.f_code.co_filename
+    if not frame.f_code.co_flags & inspect.CO_GENERATOR or user_code.is_onward(file):
+        return False
+    return _instruction(frame) in _PASSING_ON or user_code.is_library(file)
+
+
+def _is_raising(frames: list[FrameType]) -> bool:
+    """Python hides an exception from the generators that it closes, but has made its traceback.
+
+    That traceback is new, so it is enough to search the collector's young generations.
+    """
+    young = (each for generation in (0, 1) for each in gc.get_objects(generation))
+    return any(
+        type(each) is TracebackType
+        and each.tb_frame in frames
+        and each.tb_lasti == each.tb_frame.f_lasti
+        for each in young
     )

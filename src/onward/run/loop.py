@@ -2,39 +2,58 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Generator
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any
 
-from onward.checkpoints.manifest import LoopPlan
-from onward.dist.signals import Paused
+from onward import object_graph
+from onward.dist.signals import Paused, Suspended
 from onward.errors import OnwardError
 from onward.run import leaving
 from onward.run.backward_guard import BackwardGuard
 from onward.run.coordinator import Decision
 from onward.run.feed import Feed
+from onward.run.leaving import Leaving
 from onward.run.loop_entry import enter_loop
 from onward.run.micro_batches import MicroBatches
 from onward.run.parts import Parts
 from onward.run.plan import LoopRequest
 from onward.run.step import Step
 
+COLLECTED = (
+    "The steps of `run.steps` are being collected, as by `list`. A step counts as finished once "
+    "the next is asked for, so the run would end untrained. Write `for step in run.steps(...):`."
+)
+ITERATOR_IS_HELD = (
+    "The loop was left in step {index} while a variable held its iterator, as after `numbered = "
+    "enumerate(run.steps(...))`. The run could not see when that was, so it has not saved the step. "
+    "Wrap `run.steps(...)` in the `for` line itself, or end the loop with `run.stop(reason)`."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class CutShort:
-    """An exception left the loop in the middle of the step with this index."""
+    """The script left the loop in the middle of the step with this index, and not by `break`."""
 
     index: int
     feed: Feed
+    how: Leaving
 
 
 @dataclasses.dataclass(frozen=True)
 class Interrupted:
-    """The loop has raised a pause, or has an error to raise at the script's next call."""
+    """The loop has raised a pause or an error, or has one to raise at the script's next call."""
 
     error: BaseException
 
 
+@dataclasses.dataclass(frozen=True)
+class Waiting:
+    """An interrupt has ended a notebook's cell after a save. The next loop is this one again."""
+
+
 # None is outside a step, and `MicroBatches` is inside one.
-LoopState = None | MicroBatches | CutShort | Interrupted
+LoopState = None | MicroBatches | CutShort | Interrupted | Waiting
 
 
 class Loop:
@@ -44,6 +63,8 @@ class Loop:
         self.state: LoopState = None
         self._parts, self._context, self._position = parts, parts.context, parts.context.position
         self._coordinator, self._signals = parts.coordinator, parts.signals
+        self._checker = parts.checker
+        self._dataset: Callable[[], Any] = lambda: None  # That of the latest loop.
 
     def raise_if_interrupted(self) -> None:
         if isinstance(self.state, Interrupted):
@@ -52,44 +73,74 @@ class Loop:
     def steps(self, request: LoopRequest) -> Generator[Step, None, None]:
         self.raise_if_interrupted()
         if isinstance(self.state, CutShort):
+            if self.state.how is Leaving.UNKNOWN:
+                raise OnwardError(ITERATOR_IS_HELD.format(index=self.state.index))
             raise OnwardError(
                 f"An exception left the last loop in step {self.state.index}, which is half done, "
                 "so training cannot go on from here. Catch the exception inside the loop, "
                 "or run the command again."
             )
-        if (plan := enter_loop(self._parts, request)) is not None:
-            yield from self._train(request, plan)
-            self._signals.raise_if_received()
+        is_again, self.state = isinstance(self.state, Waiting), None
+        try:
+            feed = enter_loop(self._parts, request, self._dataset(), is_again=is_again)
+            self._remember_dataset(request)
+            if feed is not None:
+                yield from self._train(feed)
+                self._signals.raise_if_received()
+        except Exception as error:  # If the script catches it, the run is still not finished.
+            self.state = Interrupted(error)
+            raise
         self._seed_after_loop()
 
-    def _train(self, request: LoopRequest, plan: LoopPlan) -> Generator[Step, None, None]:
+    def _remember_dataset(self, request: LoopRequest) -> None:
+        """A container is known by its fingerprint, and a reference would keep its memory."""
+        dataset = None if request.loader is None else request.loader.dataset
+        self._dataset = object_graph.reference(
+            None if isinstance(dataset, tuple | dict) else dataset
+        )
+
+    def _train(self, feed: Feed) -> Generator[Step, None, None]:
         context, position, probe = self._context, self._position, self._parts.probe
-        feed = Feed(context, request.loader, plan, position.step)
-        guard = BackwardGuard(context, feed.is_divided)
+        guard, checker = BackwardGuard(context, feed), self._checker
+        first_steps: list[weakref.ref[Step]] = []
         # A signal that arrives in this block waits for the end of the step.
         with self._signals.deferred(), contextlib.closing(feed):
             has_ended = self._carry_out(self._coordinator.before_loop(), feed, before_loop=True)
+            feed.watch_dataset()
             self._coordinator.begin_timing()
             while not has_ended:
-                step = self.state = MicroBatches(context, feed, guard, position.step)
+                feed.begin_step(index := position.step)
+                watch = checker.begin_step(feed)
+                step = self.state = MicroBatches(context, feed, guard, index, watch)
                 position.begin_step()
-                context.seeder(f"step/{step.index}")
+                context.seeder(f"step/{index}")
                 try:
                     if probe is not None:
-                        probe.before(step.index)
-                    yield Step(step)
+                        probe.before(index)
+                    yield Step(step) if watch is None else _noted(Step(step), first_steps)
                 except GeneratorExit:
                     self._leave(step)
                     raise
                 self.state = None
+                if watch is not None:
+                    self._refuse_collecting(step, first_steps)
                 step.finish()
                 if probe is not None:
-                    probe.after(step.index, feed)
+                    probe.after(index, feed)
                 position.end_step()
                 context.watchdog.note_progress()
+                checker.end_step(feed)
                 if (decision := self._coordinator.after_step()) is not None:
                     has_ended = self._carry_out(decision, feed)
+                if watch is not None:
+                    checker.raise_if_refused()
                 feed.progress.redraw(position.step)
+
+    def _refuse_collecting(self, step: MicroBatches, first_steps: list[weakref.ref[Step]]) -> None:
+        """The script still holds all of three steps, and has done nothing in the third."""
+        is_idle = not (step.was_used or self._context.entries.has_any())
+        if is_idle and len(first_steps) > 2 and all(each() for each in first_steps):
+            raise OnwardError(COLLECTED)
 
     def _carry_out(self, decision: Decision, feed: Feed, *, before_loop: bool = False) -> bool:
         """Return whether the loop has ended."""
@@ -97,6 +148,10 @@ class Loop:
             self._position.end_loop(decision.step, decision.stop)
         if self._parts.committer.commit(decision, feed, before_loop=before_loop):
             self._coordinator.note_save()
+        self._checker.raise_if_refused()
+        if decision.pause and self._signals.take_interrupt():
+            self.state = None if decision.ends_loop else Waiting()
+            raise Suspended(f"Step {decision.step} is saved. Run the loop again to go on.")
         if decision.pause:
             self.state = Interrupted(Paused(decision.pause, agreed=True))
             raise self.state.error
@@ -109,12 +164,13 @@ class Loop:
         """
         self.state = None
         try:
-            if leaving.was_on_purpose():
+            if (how := leaving.how()) is Leaving.ON_PURPOSE:
                 self._break(step)
             else:
-                self.state = CutShort(step.index, step.feed)
+                self.state = CutShort(step.index, step.feed, how)
         except BaseException as error:
             self.state = Interrupted(error)
+        self._checker.leave_step(on_purpose=False)
         step.abandon()
         self._position.end_step(finished=False)
         self._seed_after_loop()
@@ -130,8 +186,14 @@ class Loop:
         if counts:
             step.finish()
         self._position.end_step(finished=counts)
+        self._checker.leave_step(on_purpose=True)
         self._carry_out(self._coordinator.after_break(step.index), step.feed)
         self._signals.raise_if_received()
 
     def _seed_after_loop(self) -> None:
         self._context.seeder(f"after-loop/{self._position.loops_entered}")
+
+
+def _noted(step: Step, references: list[weakref.ref[Step]]) -> Step:
+    references.append(weakref.ref(step))
+    return step

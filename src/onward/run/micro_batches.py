@@ -2,14 +2,17 @@
 
 import enum
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from onward.data.source import to_device
+from onward.data.source import ShortBatch, to_device
 from onward.dist import collectives, world
+from onward.dist.replicas import Replicas
 from onward.dist.seeding import generators_kept
 from onward.errors import OnwardError
 from onward.metrics import values
+from onward.run import leaving
 from onward.run.backward_guard import BackwardGuard
+from onward.run.checks.step_watch import StepWatch
 from onward.run.context import Context
 from onward.run.feed import Feed
 
@@ -21,17 +24,39 @@ class StepState(enum.Enum):
     OVER = "The loop has moved on."
 
 
+_DROPPED = (
+    "`collate_fn` has dropped unreadable samples, so the micro-batches no longer have the shares "
+    "that `step.backward` gives their mean losses. Pass it the summed loss, and the number of "
+    "samples that are left: `step.backward(loss, over=step.sum(lambda batch: len(batch[0])))`."
+)
+
 # Looking a member up on its enum is slow enough to show in the step of a small model.
 _BETWEEN_PASSES, _IN_MICRO_BATCH, _PASS_ABANDONED, _OVER = StepState
+
+
+class _FailedPass(NamedTuple):
+    """A pass that an exception has ended. If the script tries again, it leaves no trace."""
+
+    first_entry: int
+    end_entry: int
 
 
 class MicroBatches:
     """The working part of a `Step`. The loop holds this, and the script holds the `Step`."""
 
-    def __init__(self, context: Context, feed: Feed, guard: BackwardGuard, index: int) -> None:
+    def __init__(
+        self,
+        context: Context,
+        feed: Feed,
+        guard: BackwardGuard,
+        index: int,
+        watch: StepWatch | None,
+    ) -> None:
         self.index, self.feed = index, feed
         self.state = _BETWEEN_PASSES
-        self._context, self._guard = context, guard
+        self._context, self._guard, self._watch = context, guard, watch
+        self._failed: _FailedPass | None = None
+        self._samples: dict[int, int] = {}  # Of the micro-batches that `collate_fn` has shortened.
         self._loaded: list[Any] = []
         self._passes = 0
         self._round = 0  # Of the current micro-batch among this rank's, from 0.
@@ -51,7 +76,11 @@ class MicroBatches:
 
     def _load(self, count: int) -> None:
         while len(self._loaded) < count:
-            self._loaded.append(self.feed.load())
+            batch = self.feed.load(self.index, len(self._loaded))
+            if type(batch) is ShortBatch:
+                batch, self._samples[len(self._loaded)] = batch
+            self._context.recorder.note_batch(batch)
+            self._loaded.append(batch)
 
     def one_pass(self) -> Iterator[Any]:
         context, feed = self._context, self.feed
@@ -60,7 +89,9 @@ class MicroBatches:
         if self.state is not _BETWEEN_PASSES:
             self._check_is_current()
             self._refuse_unfinished_pass()
+            self._undo_failed_pass()
         self.state, self._passes, self._sums = _PASS_ABANDONED, self._passes + 1, ()
+        first_entry, watch = len(context.entries), self._watch
         if replicas:
             replicas.begin_pass(len(sizes))
         try:
@@ -73,14 +104,22 @@ class MicroBatches:
                 if context.accelerator is not None:
                     batch = to_device(batch, context.accelerator)
                 seed(f"micro-batch/{self.index}/{number}/{self._passes}")
-                context.entries.enter_micro_batch(number, sizes[number] if taken == round_ else 0)
+                samples = self._samples.get(taken, sizes[number]) if taken == round_ else 0
+                context.entries.enter_micro_batch(number, samples)
                 self.state, self._round, self._sums_asked = _IN_MICRO_BATCH, round_, 0
                 context.watchdog.note_progress()
+                if watch is not None:
+                    watch.script_continues()
                 yield batch
                 if replicas:
-                    if not self._guard.has_seen_backward:
-                        self._guard.check_no_plain_backward()
-                    replicas.end_micro_batch(number)
+                    self._end_micro_batch(replicas, number)
+        except BaseException as error:
+            if (
+                not isinstance(error, GeneratorExit)
+                or leaving.how() is leaving.Leaving.BY_EXCEPTION
+            ):
+                self._failed = _FailedPass(first_entry, len(context.entries))
+            raise
         finally:
             if self.state is not _OVER:
                 self.state = _PASS_ABANDONED
@@ -89,6 +128,24 @@ class MicroBatches:
         if replicas:
             replicas.end_pass()
         self.state = _BETWEEN_PASSES
+
+    def _end_micro_batch(self, replicas: Replicas, number: int) -> None:
+        if not self._guard.has_seen_backward:
+            self._guard.look_for_gradients()
+        if self._watch is not None and self._passes == 1:
+            self._watch.end_micro_batch()
+        replicas.end_micro_batch(number)
+
+    def _undo_failed_pass(self) -> None:
+        """The new pass gets the draws of the one that failed, and none of what that one left."""
+        if (failed := self._failed) is None:
+            return
+        self._failed, self._passes = None, self._passes - 1
+        self._context.entries.drop(*failed)
+        if self._passes == 0:
+            self._context.recorder.forget_losses()
+        if self._context.replicas is not None and self.feed.is_divided:
+            self._context.replicas.undo_pass()
 
     def backward(self, loss: Any, over: Any) -> None:
         feed, replicas, round_ = self.feed, self._context.replicas, self._round
@@ -101,6 +158,11 @@ class MicroBatches:
             raise OnwardError(f"`step.backward` takes a tensor, not a {type(loss).__name__}.")
         if not self._guard.has_seen_backward:
             self._guard.note_first_backward()
+        if self._watch is not None:
+            self._watch.script_calls_run()
+        if self._samples and over is None and feed.is_divided:
+            self._context.findings.notice("collate", "dropped", _DROPPED)
+        self._context.recorder.note_loss(loss)
         if round_ >= len(feed.local):
             share = 0.0
         elif over is None:
@@ -110,6 +172,8 @@ class MicroBatches:
         else:
             raise OnwardError(f"`over` is {count}. It is a count over the whole batch, 0 or more.")
         replicas.backward(loss if share == 1 else loss * share, round_ + 1 == feed.rounds)
+        if self._watch is not None:
+            self._watch.script_continues()
 
     def sum(self, fn: Callable[[Any], Any]) -> float:
         self._check_is_current()
@@ -120,12 +184,21 @@ class MicroBatches:
             self._load(len(self.feed.local))
             local = [float(values.hold(fn(batch), "the count")) for batch in self._loaded]
         total = 0.0
-        for part in (part for parts in collectives.gather(local) for part in parts):
+        for part in (part for parts in self._gather(local) for part in parts):
             total += part
         total = int(total) if total.is_integer() else total
         if self.state is _IN_MICRO_BATCH:
             self._sums += ((source, total),)
         return total
+
+    def _gather(self, local: list[float]) -> list[list[float]]:
+        watch = self._watch if self.state is _IN_MICRO_BATCH else None
+        if watch is not None:
+            watch.script_calls_run()
+        by_rank = collectives.gather(local)
+        if watch is not None:
+            watch.script_continues()
+        return by_rank
 
     def _repeat_sum(self, source: Any) -> float:
         """Ranks may have unequal numbers of micro-batches, so only the first may communicate."""
@@ -155,9 +228,14 @@ class MicroBatches:
             self._refuse_unfinished_pass()
             self._context.entries.leave_micro_batch()
         self.state = _OVER
-        if len(self._loaded) < len(self.feed.local):
+        # After a failed read, the script has chosen to go on without these samples.
+        if len(self._loaded) < len(self.feed.local) and (not self._failed or self.feed.stream):
             self._load(len(self.feed.local))
         self._loaded = []
+        if not self._guard.has_seen_backward:
+            self._guard.end_step()
+        if not self._passes and self._context.replicas is not None:
+            self._context.replicas.end_step_without_pass()
 
     def abandon(self) -> None:
         """The script has left the loop."""

@@ -6,19 +6,32 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onward import user_code
+from onward.checkpoints import manifest, retention
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.folder import CheckpointFolder
 from onward.config.invocation import Invocation
 from onward.config.secrets import Secrets
-from onward.config.settings import Settings
+from onward.config.settings import DEFAULT_KEEP, Determinism, Settings, spelt
 from onward.config.tree import Section
 from onward.config.write import flat
 from onward.dist import collectives
 from onward.errors import OnwardError
 from onward.logs.handler import Logs, chosen_level
 from onward.rundir.claim import Claim, claim
+from onward.rundir.finding import Finding
+from onward.version import FORMAT
 
 logger = logging.getLogger("onward")
+
+
+class History(NamedTuple):
+    """What a launch takes over from the earlier attempts. A run with no checkpoint has none."""
+
+    first_format: int = FORMAT
+    findings: tuple[Finding, ...] = ()
+    deterministic: Determinism | None = None
+    keep: int = DEFAULT_KEEP
+    is_restart: bool = False  # Whether a launcher or a scheduler has restarted the job by itself.
 
 
 class OpenFolder(NamedTuple):
@@ -30,6 +43,7 @@ class OpenFolder(NamedTuple):
     weights: Path | str | None
     is_read_only: bool
     checkpoint: Checkpoint | None = None
+    history: History = History()
     claim: Claim | None = None
 
 
@@ -57,8 +71,25 @@ def open_folder(
     folder = collectives.decided_by_main(find)
     log_folder = folder.path / "eval-only" if folder.is_read_only else folder.path
     cleanup.callback(Logs(log_folder, level, printed=True, scrub=secrets.scrub).undo)
-    checkpoint = collectives.decided_by_main(lambda: _find_checkpoint(claims[0], settings))
-    return folder._replace(checkpoint=checkpoint, claim=claims[0] if claims else None)
+
+    def read() -> OpenFolder:
+        checkpoint = _find_checkpoint(claims[0], settings)
+        return folder._replace(checkpoint=checkpoint, history=_history(claims[0], checkpoint))
+
+    return collectives.decided_by_main(read)._replace(claim=claims[0] if claims else None)
+
+
+def _history(found: Claim, checkpoint: Checkpoint | None) -> History:
+    if (stored := found.stored) is None or checkpoint is None:
+        return History()
+    deterministic, keep = stored.deterministic, stored.keep
+    # Format 1 stored neither. It had deterministic kernels only with `exact`.
+    if deterministic is None:
+        deterministic = stored.identity.exact
+    if keep is None:
+        steps = manifest.steps_in(checkpoint.path.parent)
+        keep = DEFAULT_KEEP + len(retention.expired(steps, DEFAULT_KEEP, checkpoint.manifest))
+    return History(stored.first_format, stored.findings, deterministic, keep, found.is_restart)
 
 
 def _find_checkpoint(found: Claim, settings: Settings) -> Checkpoint | None:
@@ -69,7 +100,7 @@ def _find_checkpoint(found: Claim, settings: Settings) -> Checkpoint | None:
     if checkpoint is None and metadata is not None and metadata.step:
         raise OnwardError(
             f"{folder} had reached step {metadata.step}, and its checkpoints are gone. "
-            "Put one back, or start again with --fresh."
+            f"Put one back, or start again with {spelt('fresh')}."
         )
     if checkpoint is None:
         logger.info("%s %s.", "Evaluating in" if settings.eval_only else "Starting", folder)
@@ -77,8 +108,8 @@ def _find_checkpoint(found: Claim, settings: Settings) -> Checkpoint | None:
         logger.info("Evaluating %s at step %d.", folder, checkpoint.step)
     elif metadata.status == "finished" and metadata.step == checkpoint.step and not found.changes:
         logger.info(
-            "%s is already finished, at step %d. To train it anew, add --fresh.",
-            *(folder, checkpoint.step),
+            "%s is already finished, at step %d. To train it anew, add %s.",
+            *(folder, checkpoint.step, spelt("fresh")),
         )
     else:
         logger.info("Resuming %s at step %d.", folder, checkpoint.step)

@@ -6,6 +6,8 @@ from onward.checkpoints.tracked_state import TrackedState
 from onward.checkpoints.writer import CheckpointWriter
 from onward.dist.signals import Signals
 from onward.run.attempt import Attempt
+from onward.run.checks.checker import Checker
+from onward.run.checks.untracked_state import UntrackedState
 from onward.run.committer import Committer
 from onward.run.context import Context
 from onward.run.coordinator import Coordinator
@@ -27,6 +29,8 @@ class Parts:
     resume: Resume
     streams: Streams
     reporter: Reporter
+    untracked: UntrackedState
+    checker: Checker
     coordinator: Coordinator
     committer: Committer
     probe: Probe | None

@@ -5,6 +5,7 @@ import operator
 from typing import Any, NamedTuple
 
 from onward.checkpoints.manifest import LoopPlan
+from onward.config.settings import spelt
 from onward.data import split
 from onward.data.fingerprint import fingerprint, same_data
 from onward.data.loader import Loader, reader_of
@@ -81,6 +82,8 @@ def plan_loop(
     step: int,
     best_step: int | None,
     exact: bool,
+    previous_dataset: Any = None,
+    one_per_rank: bool = False,
 ) -> LoopPlan:
     """Plan a loop. All ranks must call, since they compare their data.
 
@@ -91,6 +94,8 @@ def plan_loop(
         step: The number of steps that the run has finished.
         best_step: The step with the best score so far.
         exact: The run's setting.
+        previous_dataset: The dataset of the loop before this one, if the script still has it.
+        one_per_rank: Whether a change of ranks is to give each rank a single micro-batch.
     """
     loader = request.loader
     data, per_epoch = (
@@ -98,11 +103,15 @@ def plan_loop(
         len(loader) if loader is not None and _has_epochs(loader) else 0,
     )
     start = (previous.end or 0) if previous else 0
-    first_epoch, offset = _first_epoch_and_offset(previous, data, per_epoch)
-    total = (request.epochs or 0) * per_epoch - offset if request.steps is None else request.steps
-    if previous is not None and _leaves_nothing_to_do(total, previous, data):
-        raise _total_is_too_low(request, start, first_epoch)
     of_dataset = fingerprint(loader.dataset) if loader is not None and per_epoch else []
+    is_same_object = loader is not None and loader.dataset is previous_dataset
+    goes_on = previous is not None and _has_same_data(previous, data, of_dataset, is_same_object)
+    first_epoch, offset = _first_epoch_and_offset(previous, goes_on, per_epoch)
+    if stored is not None and stored.data == data:
+        first_epoch, offset = stored.first_epoch, stored.offset
+    total = (request.epochs or 0) * per_epoch - offset if request.steps is None else request.steps
+    if previous is not None and _leaves_nothing_to_do(total, previous, goes_on):
+        raise _total_is_too_low(request, start, first_epoch)
     _check_ranks_agree(data, of_dataset)
     end = None
     if stored is not None:
@@ -111,7 +120,9 @@ def plan_loop(
         if (stored.end is not None and stored.total == total) or total <= step:
             end = step
     earlier = stored or (previous if previous and previous.data == data else None)
-    sizes = _micro_batches(loader, earlier.micro_batches if earlier else None, exact)
+    sizes = _micro_batches(
+        loader, earlier.micro_batches if earlier and not one_per_rank else None, exact
+    )
     if stored is not None and data.get(_SHARDED) and sizes != stored.micro_batches:
         raise OnwardError(
             "A sharded stream must keep its micro-batch size, or its position is lost."
@@ -136,8 +147,16 @@ def _data_of(loader: Loader | None) -> dict[str, Any]:
     return {_BATCH_SIZE: loader.batch_size, **sharding}
 
 
+def _has_same_data(
+    previous: LoopPlan, data: dict[str, Any], of_dataset: list[Any], is_same_object: bool
+) -> bool:
+    """Two objects count as one dataset only if a fingerprint can see into them."""
+    is_seen_alike = of_dataset != fingerprint([]) and same_data(previous.fingerprint, of_dataset)
+    return previous.data == data and (is_same_object or is_seen_alike)
+
+
 def _first_epoch_and_offset(
-    previous: LoopPlan | None, data: dict[str, Any], per_epoch: int
+    previous: LoopPlan | None, goes_on: bool, per_epoch: int
 ) -> tuple[int, int]:
     """The same data goes on where the previous loop left it. Other data begins a new epoch."""
     if previous is None:
@@ -145,13 +164,13 @@ def _first_epoch_and_offset(
     start = previous.end or 0
     epochs_begun = previous.per_epoch and previous.epoch_of(start + previous.per_epoch - 1)
     epoch = epochs_begun or previous.first_epoch
-    return epoch, previous.offset if previous.data == data else epoch * per_epoch - start
+    return epoch, previous.offset if goes_on else epoch * per_epoch - start
 
 
-def _leaves_nothing_to_do(total: int, previous: LoopPlan, data: dict[str, Any]) -> bool:
+def _leaves_nothing_to_do(total: int, previous: LoopPlan, goes_on: bool) -> bool:
     """A loop may be empty if a `break` ended the previous one exactly at this loop's total."""
     start = previous.end or 0
-    return total < start or (total == start and (previous.data != data or total == previous.total))
+    return total < start or (total == start and (not goes_on or total == previous.total))
 
 
 def _total_is_too_low(request: LoopRequest, steps_done: int, epochs_done: int) -> OnwardError:
@@ -175,7 +194,8 @@ def _check_ranks_agree(data: dict[str, Any], of_dataset: list[Any]) -> None:
 
 def _check_data_is_unchanged(stored: LoopPlan, data: dict[str, Any], of_dataset: list[Any]) -> None:
     way_out = (
-        "Put it back, or start a new run from these weights with --fresh or --name, and --weights."
+        "Put it back, or start a new run from these weights "
+        f"with {spelt('fresh')} or {spelt('name')}, and {spelt('weights')}."
     )
     for key in {**stored.data, **data}:
         if stored.data.get(key) != data.get(key):

@@ -23,9 +23,9 @@ class Position:
         """That of the latest loop."""
         return self.loops[-1]
 
-    def enter_loop(self) -> int:
-        """The script has come to its next loop. Return that loop's number, from 0."""
-        self.loops_entered += 1
+    def enter_loop(self, *, is_again: bool) -> int:
+        """The script has come to its next loop, or to its last again. Return its number, from 0."""
+        self.loops_entered += not is_again
         return self.loops_entered - 1
 
     def set_plan(self, plan: LoopPlan) -> None:

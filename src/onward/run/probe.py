@@ -9,13 +9,12 @@ import msgspec
 
 from onward import launcher, user_code
 from onward.checkpoints.manifest import LoopPlan
-from onward.checkpoints.tracked_state import TrackedState
 from onward.data.source import unwrapped
 from onward.dist import collectives, world
 from onward.metrics.entries import in_order
+from onward.run.checks.untracked_state import UntrackedState
 from onward.run.context import Context
 from onward.run.feed import Feed
-from onward.run.untracked_state import survey
 
 
 class ProbeRequest(msgspec.Struct, frozen=True):
@@ -29,13 +28,15 @@ class ProbeRequest(msgspec.Struct, frozen=True):
 
 
 class Probe:
-    def __init__(self, request: ProbeRequest, context: Context, tracked: TrackedState) -> None:
-        self._request, self._context, self._tracked = request, context, tracked
+    def __init__(self, request: ProbeRequest, context: Context, untracked: UntrackedState) -> None:
+        self._request, self._context, self._untracked = request, context, untracked
 
     @classmethod
-    def if_requested(cls, context: Context, tracked: TrackedState) -> "Probe | None":
+    def if_requested(cls, context: Context, untracked: UntrackedState) -> "Probe | None":
         text = os.environ.get(launcher.PROBE)
-        return cls(msgspec.json.decode(text, type=ProbeRequest), context, tracked) if text else None
+        return (
+            cls(msgspec.json.decode(text, type=ProbeRequest), context, untracked) if text else None
+        )
 
     def _answer(self, name: str, content: Any) -> None:
         Path(self._request.folder, f"{name}.json").write_text(json.dumps(content))
@@ -47,8 +48,14 @@ class Probe:
 
     def before(self, index: int) -> None:
         if index in self._request.survey:
-            tracked = [each.obj for each in self._tracked.objects.values()]
-            self._answer(f"survey-{index}-{world.rank()}", survey(user_code.frames(), tracked))
+            survey = self._untracked.survey()
+            found = (each for each in survey.untracked() if each.name not in survey.code.targets)
+            described = {
+                each.name: (each.kind, repr(survey.signature(each)))
+                for each in found
+                if each.kind != "passes"
+            }
+            self._answer(f"survey-{index}-{world.rank()}", described)
         if index == self._request.describe and self._request.debug:
             import pdb
 

@@ -3,6 +3,7 @@
 import collections
 import json
 import logging
+import re
 from typing import Any, NamedTuple
 
 from onward.checkpoints.manifest import Manifest, MetricsPosition
@@ -31,16 +32,29 @@ class Reporter:
         # The means of each evaluation outside a loop, as JSON, for a resume to hand out again.
         self.results: dict[str, str] = dict(manifest.results) if manifest else {}
         self._writer, self._attempt = writer, attempt
+        self._path = attempt.folder / "metrics.jsonl"
         self._last_step = EMPTY_FILE.last_step
+        self._later_rows = b""  # What was cut off the file when it was opened.
         self._evaluations: collections.Counter[str] = collections.Counter()
 
     def open_at(self, position: MetricsPosition, *, warn_if_short: bool = True) -> None:
         """Cut the file back to a checkpoint's position, and write to it from now on."""
-        self._writer.open(self._attempt.folder / "metrics.jsonl", position.size)
+        if world.is_main() and self._path.exists():
+            with self._path.open("rb") as file:
+                file.seek(position.size)
+                self._later_rows = file.read()
+        self._writer.open(self._path, position.size)
         self._last_step, self.latest = position.last_step, dict(position.latest)
         if warn_if_short and world.is_main() and self._writer.size < position.size:
             logger.warning("metrics.jsonl is shorter than it was. Some rows are lost.")
         self._attempt.metrics_were_rewound()
+
+    def put_back_later_rows(self) -> None:
+        """The attempt is refused, so the file gets back the steps that it has not taken again."""
+        rows = re.finditer(rb'(?m)^\{"step":(\d+).*\n', self._later_rows)
+        if kept := b"".join(row[0] for row in rows if int(row[1]) > self._last_step["step"]):
+            with self._path.open("ab") as file:
+                file.write(kept)
 
     def open_for_evaluation(self) -> None:
         """Evaluating a stored run leaves its own metrics as they are."""
@@ -69,11 +83,10 @@ class Reporter:
         for row in rows:
             latest.update(row)
         self.latest.update((name, spelt(value)) for name, value in latest.items())
-        for row in rows[-64:]:
-            if row["step"] == latest["step"]:
-                earlier = self._last_step if self._last_step["step"] == row["step"] else {}
-                texts = {name: repr(value) for name, value in row.items()}
-                self._last_step = {**earlier, **texts, "step": row["step"]}
+        for row in (row for row in rows if row["step"] == latest["step"]):
+            earlier = self._last_step if self._last_step["step"] == row["step"] else {}
+            texts = {name: repr(value) for name, value in row.items()}
+            self._last_step = {**earlier, **texts, "step": row["step"]}
 
     def remember_results(
         self, loops_entered: int, name: str, results: Row, *, catching_up: bool

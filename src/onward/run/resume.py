@@ -15,7 +15,7 @@ from onward.checkpoints import manifest as manifests
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.tracked_state import TrackedState, weights_in
 from onward.checkpoints.weights import Weights
-from onward.config.settings import Settings
+from onward.config.settings import Settings, spelt
 from onward.dist import collectives, world
 from onward.errors import CheckpointError, DamageError, OnwardError, listed, nearest
 from onward.run.initial_weights import InitialWeights
@@ -48,7 +48,11 @@ class Resume:
         tracked: TrackedState,
         checkpoint: Checkpoint | None,
         weights: Weights | None,
+        has_findings: bool,
     ) -> None:
+        # The checks advise tracking more objects, so then the script may bring new names.
+        checks = checkpoint.manifest.checks if checkpoint else None
+        self._may_track_more = has_findings or bool(checks and checks.counters)
         self._settings, self._position, self._tracked = settings, position, tracked
         # Where tracked objects get their state from. It is None once the script has reached the
         # checkpoint's loop or, in a new run, its first loop.
@@ -87,11 +91,15 @@ class Resume:
 
     def _restore_early(self, name: str, checkpoint: Checkpoint) -> None:
         """Restore at `track`, for the code before the loop. The loop's start restores again."""
+        if name not in checkpoint.kinds and self._may_track_more:
+            if world.is_main():
+                logger.warning("`%s` is not in the checkpoint, so it starts anew.", name)
+            return
         if name not in checkpoint.kinds:
             raise CheckpointError(
                 f"`{name}` is tracked, but {checkpoint.path} has only "
                 f"{listed(checkpoint.kinds)}.{nearest(name, checkpoint.kinds)} "
-                "To start a new run from its weights, use --weights."
+                f"To start a new run from its weights, use {spelt('weights')}."
             )
         if self._skipped_to is not None:
             return  # The code between two loops must see what it saw the first time.
@@ -100,10 +108,14 @@ class Resume:
         with contextlib.suppress(*([CheckpointError] if may_not_fit else [])):
             self._tracked.restore(name, checkpoint)
 
-    def enter_loop(self, number: int) -> LoopRole:
-        """The script has come to a loop. For `TRAIN`, call `arrive` once the loop is planned."""
+    def enter_loop(self, number: int, *, is_again: bool) -> LoopRole:
+        """The script has come to a loop. For `TRAIN`, call `arrive` once the loop is planned.
+
+        `is_again` says that a notebook's cell goes on with the loop that was interrupted.
+        """
         loops = self._position.loops
-        self._tracked.begin_loop()
+        if not is_again:
+            self._tracked.begin_loop()
         if number < len(loops) - 1:
             self._skip_loop(number, loops[number + 1].start)
             return LoopRole.SKIP
@@ -140,7 +152,8 @@ class Resume:
                 f"state of step {latest.step}, and saves that state in any file that it writes."
             )
             if not self._settings.resume:
-                raise DamageError(f"{problem} Put it back, or accept that with --resume.") from None
+                way_out = f"Put it back, or accept that with {spelt('resume')}."
+                raise DamageError(f"{problem} {way_out}") from None
             logger.warning("%s", problem)
             return latest
         return checkpoint
@@ -166,7 +179,7 @@ class Resume:
             raise CheckpointError(
                 f"{checkpoint.path} has {listed(missing)}, which nothing tracks now, so the run "
                 "would go on without it. Track it before the loop, "
-                "or start a new run with --weights."
+                f"or start a new run with {spelt('weights')}."
             )
         self._tracked.restore_all(checkpoint, strict=True)
         if checkpoint.manifest.ranks == world.world_size() or not world.is_main():
@@ -186,7 +199,7 @@ class Resume:
             raise OnwardError(
                 f"The script ended after {position.loops_entered} loops, and the checkpoint is "
                 f"from loop {len(position.loops)}, so the run did not go on. To only evaluate, "
-                "use --eval-only."
+                f"use {spelt('eval_only')}."
             )
         if self.mode is Mode.EVALUATING and not position.loops_entered:
             self.arrive()

@@ -14,7 +14,7 @@ from onward.metrics.log import Log
 from onward.run.ending import Ending, RunState
 from onward.run.evaluation import Evaluation
 from onward.run.evaluator import Evaluator
-from onward.run.loop import Loop
+from onward.run.loop import COLLECTED, Loop
 from onward.run.micro_batches import MicroBatches
 from onward.run.parts import Parts
 from onward.run.plan import loop_request
@@ -30,10 +30,17 @@ class _Steps:
     def __init__(self, begin: Callable[[], Generator[Step, None, None]]) -> None:
         self._begin = begin
         self._begun: Generator[Step, None, None] | None = None
+        self._is_iterated = False
 
     def __iter__(self) -> Iterator[Step]:
-        begun, self._begun = self._begun, None
+        begun, self._begun, self._is_iterated = self._begun, None, True
         return begun or self._begin()
+
+    def __length_hint__(self) -> int:
+        """`list` and its like ask for this after `iter`, and progress bars before."""
+        if self._is_iterated:
+            raise OnwardError(COLLECTED)
+        return NotImplemented  # type: ignore[no-any-return]
 
     def __next__(self) -> Step:
         self._begun = self._begun or self._begin()
@@ -91,14 +98,18 @@ class Run:
         if isinstance(self._loop.state, MicroBatches):
             raise OnwardError(
                 f"`run.{method}` was called inside the loop, in a step that a resume may skip. "
-                "Call it before the loop, or between two loops."
+                "Call it before the loop, or between two loops. If the script has left the loop, "
+                "a variable still holds its iterator: wrap `run.steps(...)` in the `for` line itself."
             )
 
-    def parallel(self, model: Model) -> Model:
+    def parallel(self, model: Model, *, sync: bool = True) -> Model:
         """Move a model to the device, give all ranks rank 0's weights, and sync its gradients.
 
         Args:
             model: A `torch.nn.Module` or a `paddle.nn.Layer`. It may be sharded with FSDP.
+            sync: With False, the model is only moved to the device, and each rank keeps and saves
+                its own weights. That is for a script or an optimizer that exchanges the gradients
+                itself, and for ranks that differ on purpose.
 
         Returns:
             The same model. Nothing wraps it.
@@ -112,7 +123,7 @@ class Run:
             )
         if not backend.sync.is_sharded(model):
             backend.devices.place(model, self.device)
-        context.replicas.add(model)
+        context.replicas.add(model, sync=sync)
         return model
 
     def track(self, **objects: Any) -> None:
@@ -131,10 +142,31 @@ class Run:
         """
         self._check_outside_loop("track")
         self._parts.resume.track(objects)
+        self._parts.untracked.note_tracked(objects)
         self._track_calls += 1
         seeder = self._parts.context.seeder
         seeder.find_frameworks()
         seeder(f"track/{self._track_calls}")
+
+    def ignore(self, *objects: Any) -> None:
+        """Say that objects do not affect the result, or that the script restores them itself.
+
+        The check for untracked state then passes over them, and over all that they hold. It may be
+        called anywhere, and on any rank alone.
+
+        Args:
+            *objects: Such as a generator that only chooses pictures to show.
+
+        Examples:
+            >>> import onward, random
+            >>> with onward.start(dir="example", framework="none") as run:
+            ...     greetings = random.Random()
+            ...     run.ignore(greetings)
+            ...     for step in run.steps(steps=3):
+            ...         greeting = greetings.choice(["hello", "hi"])
+        """
+        self._check_open()
+        self._parts.untracked.ignore(objects)
 
     def steps(
         self, loader: Loader | None = None, *, steps: int | None = None, epochs: int | None = None

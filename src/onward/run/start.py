@@ -1,7 +1,9 @@
 """`start`: from a config to an open run."""
 
 import contextlib
+import dataclasses
 import functools
+import platform
 import socket
 import time
 from collections.abc import Mapping
@@ -9,13 +11,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from onward import active_run, backends
+from onward import active_run, backends, user_code
 from onward.backends.protocol import Backend
 from onward.checkpoints.folder import CheckpointFolder
 from onward.checkpoints.tracked_state import TrackedState
 from onward.checkpoints.writer import CheckpointWriter
 from onward.config.frozen import Config
-from onward.config.invocation import Invocation, hand_to_run
+from onward.config.invocation import Invocation, command_line_was_parsed, hand_to_run
 from onward.config.plain import plain_tree, take_origins
 from onward.config.secrets import Secrets
 from onward.config.settings import Settings, StartSettings, combine_settings
@@ -23,7 +25,7 @@ from onward.data import split
 from onward.dist import collectives, world
 from onward.dist.exact import ExactReplicas
 from onward.dist.replicas import Replicas
-from onward.dist.seeding import Seeder
+from onward.dist.seeding import Seeder, generators_kept
 from onward.dist.shared_store import SharedStore
 from onward.dist.signals import Signals
 from onward.dist.watchdog import Watchdog
@@ -32,8 +34,13 @@ from onward.metrics.entries import EntryBuffer
 from onward.metrics.log import Log
 from onward.metrics.tensorboard import TensorBoard
 from onward.metrics.writer import MetricsWriter
-from onward.run import outcome
+from onward.run import kernels, outcome
 from onward.run.attempt import Attempt
+from onward.run.checks.checker import Checker
+from onward.run.checks.digests import Recorder
+from onward.run.checks.findings import Findings
+from onward.run.checks.resume_checks import ResumeChecks
+from onward.run.checks.untracked_state import UntrackedState
 from onward.run.committer import Committer
 from onward.run.context import Context
 from onward.run.coordinator import Coordinator
@@ -95,6 +102,10 @@ def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) 
     take_origins(tree, invocation.tree)
     settings = combine_settings(keywords, tree.get("onward", invocation.section), invocation.flags)
     secrets = Secrets(tree)
+    settings_by = (
+        "flag" if command_line_was_parsed() else "variable" if user_code.script() else "keyword"
+    )
+    cleanup.enter_context(active_run.declaring(settings_by=settings_by))
     with active_run.declaring(framework=settings.framework):
         backend = backends.current()
     cleanup.enter_context(active_run.declaring(framework=backend.name if backend else "none"))
@@ -103,7 +114,11 @@ def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) 
     )
 
     folder = open_folder(settings, invocation, tree, secrets, cleanup)
-    cleanup.enter_context(active_run.declaring(seed=folder.seed))
+    settings = dataclasses.replace(settings, keep=settings.keep or folder.history.keep)
+    cleanup.enter_context(
+        active_run.declaring(seed=folder.seed, first_format=folder.history.first_format)
+    )
+    cleanup.enter_context(generators_kept())  # Or a random search would repeat its second trial.
     metrics = MetricsWriter()
     parts = _assemble(
         settings, invocation, secrets, backend, device, folder, metrics, started, cleanup
@@ -136,11 +151,11 @@ def _assemble(
     cleanup: contextlib.ExitStack,
 ) -> Parts:
     """Make the run's parts. Each gets, as it is made, all that it will ever refer to."""
-    checkpoint = folder.checkpoint
+    checkpoint, history = folder.checkpoint, folder.history
     manifest = checkpoint.manifest if checkpoint else None
     store = SharedStore() if world.is_distributed() else None
     hosts = collectives.gather(socket.gethostname())
-    replicas = _replicas(backend, device, folder.exact, cleanup) if backend else None
+    replicas = _replicas(backend, folder.exact, cleanup) if backend else None
     accelerator = device if backend and backend.devices.is_accelerator(device) else None
 
     attempt = Attempt(folder.path, folder.claim, invocation, secrets)
@@ -165,11 +180,21 @@ def _assemble(
         position=position,
         entries=EntryBuffer(position.current_step, secrets.scrub),
         watchdog=watchdog,
+        findings=Findings(
+            attempt, history.findings, position.current_step, secrets.scrub, history.first_format
+        ),
+        recorder=Recorder(),
     )
     weights = sources.weights_at(folder.weights) if folder.weights and not checkpoint else None
-    resume = Resume(settings, position, tracked, checkpoint, weights)
-    reporter = Reporter(metrics, attempt, manifest)
-    coordinator = Coordinator(context, attempt, writer, signals, store, started)
+    resume = Resume(settings, position, tracked, checkpoint, weights, bool(history.findings))
+    streams, reporter = Streams(resume), Reporter(metrics, attempt, manifest)
+    untracked = UntrackedState(tracked, streams, context.findings)
+    probe = Probe.if_requested(context, untracked)
+    may_stop = not (settings.resume or history.is_restart or probe)
+    environment = functools.partial(_environment, context)
+    resume_checks = ResumeChecks(context, attempt, tracked, reporter, environment, may_stop)
+    checker = Checker(context, attempt, tracked, untracked, resume_checks, may_stop)
+    coordinator = Coordinator(context, attempt, writer, signals, store, started, checker.report)
     cleanup.callback(coordinator.close)
     return Parts(
         attempt=attempt,
@@ -178,23 +203,30 @@ def _assemble(
         writer=writer,
         context=context,
         resume=resume,
-        streams=Streams(resume),
+        streams=streams,
         reporter=reporter,
+        untracked=untracked,
+        checker=checker,
         coordinator=coordinator,
-        committer=Committer(context, tracked, writer, reporter),
-        probe=Probe.if_requested(context, tracked),
+        committer=Committer(context, checker, writer, reporter),
+        probe=probe,
     )
 
 
-def _replicas(
-    backend: Backend, device: Any, exact: bool, cleanup: contextlib.ExitStack
-) -> Replicas:
+def _replicas(backend: Backend, exact: bool, cleanup: contextlib.ExitStack) -> Replicas:
     if exact:
-        cleanup.enter_context(backend.devices.be_deterministic(device))
+        cleanup.enter_context(backend.devices.fixed_threads())
     shard_range = functools.partial(split.shard_range, ranks=world.world_size())
     replicas = ExactReplicas(backend, shard_range) if exact else Replicas(backend)
     cleanup.callback(replicas.close)
     return replicas
+
+
+def _environment(context: Context) -> dict[str, Any]:
+    """The versions and the hardware that the bits depend on."""
+    found = {"python": platform.python_version(), "onward": __version__, "numpy": np.__version__}
+    of_backend = context.backend.devices.environment(context.device) if context.backend else {}
+    return {**found, **of_backend, "ranks": world.world_size()}
 
 
 def _begin_attempt(
@@ -202,10 +234,12 @@ def _begin_attempt(
 ) -> None:
     """Record the attempt, and open the files that its logged values go to."""
     context, settings, step = parts.context, parts.context.settings, parts.context.position.step
-    environment: dict[str, Any] = {"onward": __version__, "numpy": np.__version__}
-    if context.backend is not None:
-        environment |= context.backend.devices.environment(context.device)
-    parts.attempt.begin(step, environment)
+    history = folder.history
+    kernels.apply(context, mode := kernels.chosen_mode(settings, history.deterministic), cleanup)
+    remembered: dict[str, Any] = {"deterministic": mode, "keep": settings.keep}
+    if folder.checkpoint is None:  # The run starts anew, whatever earlier attempts found.
+        remembered |= {"first_format": history.first_format, "findings": ()}
+    parts.attempt.begin(step, _environment(context), remembered)
     if settings.tensorboard and world.is_main() and not settings.eval_only:
         events = TensorBoard(folder.path / "tensorboard", step + 1 if folder.checkpoint else 0)
         cleanup.callback(events.close)

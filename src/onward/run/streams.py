@@ -15,6 +15,10 @@ class Streams:
         self._resume = resume
         self._streams: list[Stream] = []
 
+    @property
+    def datasets(self) -> list[Any]:
+        return [stream.dataset for stream in self._streams]
+
     def is_trained_on(self, dataset: Any) -> bool:
         return any(stream.dataset is dataset for stream in self._streams)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onward import user_code
 from onward.checkpoints import manifest
-from onward.config.settings import Settings
+from onward.config.settings import Settings, spelt
 from onward.errors import OnwardError, listed, nearest
 from onward.rundir import metadata as run_metadata
 from onward.rundir.identity import Identity
@@ -51,7 +51,7 @@ def unfinished_siblings(name: str, identity: Identity, settings: Settings, new: 
     """Notes for the user who starts the `new` run, and may have meant to continue another."""
     notes = (
         f"{folder} is unfinished, and {_how_it_differs(metadata, identity, settings)}. "
-        f"To continue that one, add --resume {folder}."
+        f"To continue that one, add {spelt('resume', folder)}."
         for folder, metadata in _siblings(name)
         if metadata.status != "finished" and folder != new
     )
@@ -69,24 +69,25 @@ def no_run_error(folder: Path, name: str, identity: Identity, settings: Settings
             for sibling, metadata in itertools.islice(_siblings(name), 3)
         )
     verb = "evaluate" if settings.eval_only else "resume"
-    way_out = "give --weights" if settings.eval_only else "leave that out to start one"
+    way_out = f"give {spelt('weights')}" if settings.eval_only else "leave that out to start one"
     return OnwardError(
-        f"There is no run to {verb} in {folder}.{hint}\nName one with --resume DIR, or {way_out}."
+        f"There is no run to {verb} in {folder}.{hint}\n"
+        f"Name one with {spelt('resume', 'DIR')}, or {way_out}."
     )
 
 
 def check_dir_is_free(folder: Path) -> None:
     """Raise if starting a run in `folder` would overwrite the user's files or hide other runs."""
     if folder.is_file():
-        raise OnwardError(f"{folder} is a file. Choose another folder with --dir.")
+        raise OnwardError(f"{folder} is a file. Choose another folder with {spelt('dir')}.")
     if taken := [name for name in _NAMES_IN_A_RUN if (folder / name).exists()]:
         raise OnwardError(
             f"{folder} is not a run, and a run would overwrite its {listed(taken)}. "
-            "Choose another folder with --dir."
+            f"Choose another folder with {spelt('dir')}."
         )
     if any(folder.glob(f"*/{run_metadata.NAME}")):
         raise OnwardError(
-            f"{folder} holds other runs. Give this one its own: --dir {folder / 'NAME'}."
+            f"{folder} holds other runs. Give this one its own: {spelt('dir', folder / 'NAME')}."
         )
 
 
@@ -96,7 +97,8 @@ def move_aside(folder: Path) -> Path:
         for path in (Path.cwd(), user_code.project_root().resolve())
     ):
         raise OnwardError(
-            f"--fresh cannot move {folder}, which holds the project. Choose another --dir."
+            f"{spelt('fresh')} cannot move {folder}, which holds the project. "
+            f"Choose another folder with {spelt('dir')}."
         )
     folder = folder.resolve() if folder.is_symlink() else folder
     names = (folder.with_name(f"{folder.name}.old-{number}") for number in itertools.count(1))
@@ -114,14 +116,15 @@ def changes_since(
         raise OnwardError(
             f"{folder} holds a different run:\n"
             + "".join(f"  {line}\n" for line in differences)
-            + "Add --resume to continue it with these changes, or --fresh to move it aside, "
-            "or choose another --dir."
+            + f"Add {spelt('resume')} to continue it with these changes, or {spelt('fresh')} to "
+            f"move it aside, or choose another folder with {spelt('dir')}."
         )
     edited = [name for name, digest in metadata.code.items() if user_code.checksum(name) != digest]
     has_results = metadata.status == "finished" or manifest.steps_in(folder / "checkpoints")
     if edited and has_results and not (settings.resume or settings.eval_only or restart):
         raise OnwardError(
             f"The code has changed since the last attempt in {folder}: {listed(edited, 30)}.\n"
-            "Add --resume to continue that run with the new code, or --fresh to start again."
+            f"Add {spelt('resume')} to continue that run with the new code, "
+            f"or {spelt('fresh')} to start again."
         )
     return [*differences, *(f"{name} was edited" for name in edited)]

@@ -10,7 +10,7 @@ import msgspec
 from onward import launcher, user_code
 from onward.checkpoints import manifest
 from onward.checkpoints.folder import CheckpointFolder
-from onward.config.settings import Settings, read_settings
+from onward.config.settings import Settings, read_settings, spelt
 from onward.config.tree import Section
 from onward.errors import ConfigError, OnwardError
 from onward.rundir import choose, lock, remote
@@ -40,6 +40,8 @@ class Claim:
     changes: list[str]  # What differs from the last attempt.
     notes: list[str]  # For the log, which is not open yet.
     ownership: Ownership | None
+    stored: RunMetadata | None  # `run.json` as this launch found it, or None for a new run.
+    is_restart: bool  # Whether a launcher or a scheduler has restarted the job by itself.
 
 
 def claim(settings: Settings, name: str, config: Section, flat_config: dict[str, str]) -> Claim:
@@ -91,6 +93,7 @@ class _Claimant:
         self._identity, self._weights = identity, settings.weights
         self._changes: list[str] = []
         self._notes: list[str] = []
+        self._stored: RunMetadata | None = None
         self._remote = self._find_mirror()
         self._mirrored = self._read_mirror()
 
@@ -114,7 +117,8 @@ class _Claimant:
 
     def _result(self, ownership: Ownership | None) -> Claim:
         notes = self._notes if ownership else []
-        return Claim(self._folder, self._identity, self._weights, self._changes, notes, ownership)
+        found = self._folder, self._identity, self._weights, self._changes
+        return Claim(*found, notes, ownership, self._stored, _is_restart_of(self._stored))
 
     def _has_run(self) -> bool:
         return (self._folder / run_metadata.NAME).exists()
@@ -152,12 +156,13 @@ class _Claimant:
         metadata = run_metadata.read(folder)
         if metadata is None or not _has_checkpoint(folder):
             raise OnwardError(
-                f"{folder} has no checkpoint to evaluate. Train first, or give --weights."
+                f"{folder} has no checkpoint to evaluate. Train first, or give {spelt('weights')}."
             )
         if settings.weights and not settings.resume:
             raise OnwardError(
                 f"There are two things to evaluate: {settings.weights}, and {folder}, which was "
-                "trained from it. Add --resume for the run, or another --dir for the weights."
+                f"trained from it. Add {spelt('resume')} for the run, "
+                f"or another {spelt('dir')} for the weights."
             )
         self._compare_with(metadata, restart=False)
         return self._result(None)
@@ -215,6 +220,7 @@ class _Claimant:
 
     def _compare_with(self, metadata: RunMetadata, *, restart: bool) -> None:
         settings, before, now = self._settings, metadata.identity, self._identity
+        self._stored = metadata
         if settings.resume:  # The seed, `exact` and the weights stay unless they are given again.
             keeps_seed = settings.seed is None and before.config.get("seed") == now.config.get(
                 "seed"

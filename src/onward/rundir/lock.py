@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from onward.config.settings import spelt
 from onward.errors import OnwardError
 
 KERNEL_LOCK = ".lock"
@@ -77,7 +78,7 @@ class Lock:
     """Making one takes the folder, or raises `OnwardError` if a live job holds it."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder = folder = folder.absolute()  # The script may change the working folder.
         self._lost: OnwardError | None = None
         self._holder = _Holder(socket.gethostname(), os.getpid(), uuid.uuid4().hex, holds=True)
         self._released = threading.Event()
@@ -136,7 +137,7 @@ class Lock:
             who = f"process {beat.holder.pid} on {beat.holder.host}, last seen {ago:.0f} s ago"
         return OnwardError(
             f"{self.folder} is in use by {who}.\nStop that job, "
-            "or choose another folder with --dir."
+            f"or choose another folder with {spelt('dir')}."
         )
 
     def _write_holder(self, *, holds: bool) -> None:

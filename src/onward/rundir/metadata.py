@@ -12,7 +12,9 @@ import msgspec
 
 from onward import files
 from onward.checkpoints.manifest import BestScore
+from onward.config.settings import Determinism, spelt
 from onward.errors import OnwardError
+from onward.rundir.finding import Finding
 from onward.rundir.identity import Identity, is_difference
 from onward.version import FORMAT
 
@@ -41,6 +43,7 @@ class AttemptRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     parsed: str | bool | None = None  # As in `RunMetadata`, at the time of this attempt.
     ended: str | None = None
     to_step: int | None = None
+    verdict: str | None = None  # What came of comparing this attempt with the earlier ones.
 
     def as_killed(self) -> "AttemptRecord":
         """A job that was killed could not record its own end."""
@@ -66,6 +69,10 @@ class RunMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     removals: list[str] | None = None  # The `~key` overrides that the config has had.
     # If the script changed the config after `parse_args`, the checksum of the changed config.
     parsed: str | bool | None = None
+    first_format: int = 1  # The format that the run began with.
+    deterministic: Determinism | None = None
+    keep: int | None = None
+    findings: tuple[Finding, ...] = ()
 
     @classmethod
     def new(cls, identity: Identity) -> "RunMetadata":
@@ -83,6 +90,7 @@ class RunMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
             references=[],
             code={},
             attempts=[],
+            first_format=FORMAT,
         )
 
     @property
@@ -95,7 +103,7 @@ class RunMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def with_attempt(self, attempt: AttemptRecord) -> "RunMetadata":
         attempts = [*(earlier.as_killed() for earlier in self.attempts), attempt]
-        return self.replace(attempts=attempts, status="running", reason=None)
+        return self.replace(format=FORMAT, attempts=attempts, status="running", reason=None)
 
     def replace_in_attempt(self, **fields: Any) -> "RunMetadata":
         """A copy in which fields of the latest attempt are changed."""
@@ -112,7 +120,7 @@ def decode(content: bytes, source: object) -> RunMetadata:
         return msgspec.convert(fields, RunMetadata)
     except (ValueError, KeyError, TypeError, msgspec.ValidationError):
         raise OnwardError(
-            f"{source} is damaged. Put back a copy, or start again with --fresh."
+            f"{source} is damaged. Put back a copy, or start again with {spelt('fresh')}."
         ) from None
 
 

@@ -19,7 +19,7 @@ METRICS = "metrics.jsonl"
 def grows(name: str) -> bool:
     """Whether a file of a run is only ever appended to."""
     return name in ("log.txt", METRICS) or bool(
-        re.fullmatch(r"logs/rank-\d+\.txt|tensorboard/events[^/]*", name)
+        re.fullmatch(r"logs/rank-\d+\.txt|digests/attempt-\d+\.bin|tensorboard/events[^/]*", name)
     )
 
 

@@ -3,7 +3,7 @@
 import io
 import pickle
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,14 @@ def columns(dataset: Any) -> tuple[Tensor, ...] | None:
 
 def subset(dataset: Any) -> tuple[Any, Sequence[int]] | None:
     return (dataset.dataset, dataset.indices) if type(dataset) is paddle.io.Subset else None
+
+
+def position(iterator: Any) -> Hashable | None:
+    """Paddle keeps no count. It queues each batch's structure, and drops that as it is read."""
+    if not issubclass(type(iterator), paddle.io.dataloader.dataloader_iter._DataLoaderIterBase):
+        return None
+    sampler = getattr(iterator._sampler_iter, "gi_frame", None)
+    return len(iterator._structure_infos), sampler and repr(sampler.f_locals.get("idx"))
 
 
 def hide_worker() -> None:

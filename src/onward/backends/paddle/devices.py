@@ -2,13 +2,15 @@
 
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import paddle
 
 from onward.backends.gpus import gpu_number
+
+_DETERMINISTIC = {"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1}
 
 
 def select_device(wanted: str | None, local_rank: int) -> Any:
@@ -29,16 +31,28 @@ def place(model: Any, device: Any) -> None:
         model.to(device)
 
 
+def fixed_threads() -> AbstractContextManager[None]:
+    """On the CPU, Paddle uses one thread unless it is told otherwise."""
+    return nullcontext()
+
+
 @contextmanager
-def be_deterministic(device: Any) -> Iterator[None]:
-    """Threads need no setting: on the CPU, Paddle uses one unless it is told otherwise."""
-    wanted = {"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1}
-    before = paddle.get_flags(list(wanted)) if is_accelerator(device) else {}
-    paddle.set_flags({name: wanted[name] for name in before})
+def deterministic_kernels(
+    device: Any, strict: bool, overrule: bool, report: Callable[[str], None]
+) -> Iterator[None]:
+    """Paddle does not tell which operations lack such a kernel, so `strict` adds nothing."""
+    before = paddle.get_flags(list(_DETERMINISTIC)) if is_accelerator(device) else {}
+    paddle.set_flags(
+        {name: _DETERMINISTIC[name] for name in before if overrule or name not in os.environ}
+    )
     try:
         yield
     finally:
         paddle.set_flags(before)
+
+
+def is_deterministic(device: Any) -> bool:
+    return not is_accelerator(device) or all(paddle.get_flags(list(_DETERMINISTIC)).values())
 
 
 def environment(device: Any) -> dict[str, Any]:

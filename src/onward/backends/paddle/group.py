@@ -7,7 +7,8 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import paddle
@@ -16,6 +17,12 @@ import paddle.distributed as dist
 from onward.backends.gpus import gpu_number
 from onward.backends.paddle import tensors
 from onward.backends.protocol import Array, KeyValueStore, Tensor
+
+_COUNTED = (
+    ("all_gather", "_all_gather_in_dygraph"),
+    ("all_gather", "_all_gather_into_tensor_in_dygraph"),
+    ("all_reduce", "_all_reduce_in_dygraph"),
+)
 
 
 def position() -> tuple[int, int] | None:
@@ -103,6 +110,26 @@ class _Store:
 
 def store() -> KeyValueStore:
     return _Store()
+
+
+@contextlib.contextmanager
+def counting() -> Iterator[Callable[[], int]]:
+    """Paddle keeps no count, so this wraps the functions that all its public forms end in."""
+    calls: list[str] = []
+
+    def counted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            calls.append(name)
+            return function(*arguments, **keywords)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for collective, name in _COUNTED:
+            module = sys.modules[f"paddle.distributed.communication.stream.{collective}"]
+            stack.callback(setattr, module, name, function := getattr(module, name))
+            setattr(module, name, counted(name, function))
+        yield calls.__len__
 
 
 def _on_device(array: Array) -> Tensor:

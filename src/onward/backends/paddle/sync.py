@@ -1,23 +1,37 @@
 """The `Sync` protocol for Paddle."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import paddle
 
 from onward.backends.paddle.training import bare, gradient, is_trainable
-from onward.backends.protocol import Tensor
+from onward.backends.protocol import Tensor, Wrapper
 
 
 def reached(loss: Tensor) -> set[int] | None:
     return None
 
 
-def take_over(model: Any) -> bool:
+@dataclasses.dataclass(frozen=True)
+class _Wrapper:
+    WORKS_IN_MICRO_BATCHES: ClassVar[bool] = False
+    _parallel: Any
+
+    def prepare(self) -> None:
+        """It sends no buffers, and keeps its groups of gradients as they are."""
+
+    def in_micro_batches(self, inside: bool) -> None:
+        """Paddle cannot take back a forward pass that expects an exchange, so it is off inside."""
+        self._parallel.grad_need_sync = not inside
+
+    def switch_off(self) -> None:
+        self._parallel.grad_need_sync = False
+
+
+def wrappers(model: Any) -> list[Wrapper]:
     layers = model.sublayers(include_self=True)
-    wrappers = [layer for layer in layers if isinstance(layer, paddle.DataParallel)]
-    for wrapper in wrappers:
-        wrapper.grad_need_sync = False
-    return bool(wrappers)
+    return [_Wrapper(layer) for layer in layers if isinstance(layer, paddle.DataParallel)]
 
 
 def is_sharded(model: Any) -> bool:

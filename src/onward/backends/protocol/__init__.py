@@ -9,7 +9,7 @@ import dataclasses
 from onward.backends.protocol.data import Data
 from onward.backends.protocol.devices import Devices
 from onward.backends.protocol.group import Group, KeyValueStore
-from onward.backends.protocol.sync import Reducer, Sync
+from onward.backends.protocol.sync import Reducer, Sync, Wrapper
 from onward.backends.protocol.tensors import Array, Tensor, Tensors
 from onward.backends.protocol.training import Kind, Training
 
@@ -26,6 +26,7 @@ __all__ = [
     "Tensor",
     "Tensors",
     "Training",
+    "Wrapper",
 ]
 
 

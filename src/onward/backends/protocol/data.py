@@ -1,6 +1,6 @@
 """The protocol for data."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 from onward.backends.protocol.tensors import Tensor
@@ -14,6 +14,9 @@ class Data(Protocol):
 
     def subset(self, dataset: Any) -> tuple[Any, Sequence[int]] | None:
         """The dataset and indices of a `Subset`. None for anything else, even for a subclass."""
+
+    def position(self, iterator: Any) -> Hashable | None:
+        """A value that changes as a `DataLoader`'s iterator is read. None for any other object."""
 
     def hide_worker(self) -> None:
         """Make the framework's `get_worker_info` return None in this process."""

@@ -1,5 +1,6 @@
 """The protocol for devices."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -23,11 +24,24 @@ class Devices(Protocol):
     def place(self, model: Any, device: Any) -> None:
         """Move the model's parameters and buffers to `device`, in place."""
 
-    def be_deterministic(self, device: Any) -> AbstractContextManager[None]:
-        """Use deterministic kernels, and a thread count that does not depend on the launcher.
+    def fixed_threads(self) -> AbstractContextManager[None]:
+        """Use a thread count that does not depend on the launcher, until the block ends."""
 
-        The framework's earlier settings come back when the block ends.
+    def deterministic_kernels(
+        self, device: Any, strict: bool, overrule: bool, report: Callable[[str], None]
+    ) -> AbstractContextManager[None]:
+        """Use deterministic kernels wherever there are any, until the block ends.
+
+        Args:
+            device: What `select_device` returned.
+            strict: Whether an operation that has no such kernel is an error.
+            overrule: Whether to change flags that the script has set itself.
+            report: Called with the name of an operation that ran without such a kernel, if the
+                framework tells.
         """
+
+    def is_deterministic(self, device: Any) -> bool:
+        """Whether the framework's flags, as they are now, make it repeat its results."""
 
     def environment(self, device: Any) -> dict[str, Any]:
         """What the bits of a result depend on, as JSON values.

@@ -1,6 +1,7 @@
 """The protocols for what the ranks share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from onward.backends.protocol.tensors import Array, Tensor
@@ -41,6 +42,12 @@ class Group(Protocol):
 
     def store(self) -> KeyValueStore:
         """The group's key-value store."""
+
+    def counting(self) -> AbstractContextManager[Callable[[], int]]:
+        """Give a function whose result rises with each gather or sum over all ranks in the block.
+
+        It counts the script's collectives as well as ours.
+        """
 
     def all_gather(self, rows: Array, local: Array) -> None:
         """Fill row N of `rows` with rank N's one-dimensional `local`."""

@@ -1,6 +1,6 @@
 """The protocols for gradient sync."""
 
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from onward.backends.protocol.tensors import Tensor
 
@@ -17,16 +17,35 @@ class Reducer(Protocol):
         """
 
 
+class Wrapper(Protocol):
+    """A DDP wrapper that the script has made itself. Two for the same wrapper are equal."""
+
+    WORKS_IN_MICRO_BATCHES: ClassVar[bool]  # Whether it averages there until it is switched off.
+
+    def prepare(self) -> None:
+        """Let it average the gradients, in an order that a resume repeats. All ranks must call.
+
+        It no longer sends the buffers, which would hang an evaluation with uneven batches.
+        """
+
+    def in_micro_batches(self, inside: bool) -> None:
+        """Say that a loop over micro-batches begins or ends, in which `switch_off` may come."""
+
+    def switch_off(self) -> None:
+        """Make it exchange nothing from now on, not even for a forward pass that has been made."""
+
+
 class Sync(Protocol):
     """The framework's own data parallelism."""
 
     def reached(self, loss: Tensor) -> set[int] | None:
         """The `id` of each parameter that `loss` depends on. None if the framework cannot tell."""
 
-    def take_over(self, model: Any) -> bool:
-        """Switch off the gradient sync of the script's own DDP wrappers in or around the model.
+    def wrappers(self, model: Any) -> list[Wrapper]:
+        """The script's own DDP wrappers in or around the model.
 
-        Returns whether there were any.
+        Raises:
+            OnwardError: If one of them spans only some of the ranks.
         """
 
     def is_sharded(self, model: Any) -> bool:

@@ -2,12 +2,13 @@
 
 import multiprocessing
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, _utils
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
 def columns(dataset: Any) -> tuple[torch.Tensor, ...] | None:
@@ -16,6 +17,10 @@ def columns(dataset: Any) -> tuple[torch.Tensor, ...] | None:
 
 def subset(dataset: Any) -> tuple[Any, Sequence[int]] | None:
     return (dataset.dataset, dataset.indices) if type(dataset) is Subset else None
+
+
+def position(iterator: Any) -> Hashable | None:
+    return iterator._num_yielded if issubclass(type(iterator), _BaseDataLoaderIter) else None
 
 
 def hide_worker() -> None:

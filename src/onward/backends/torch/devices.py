@@ -2,15 +2,15 @@
 
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from onward.backends.gpus import gpu_number
-from onward.backends.torch import tensors
+from onward.backends.torch import kernels, tensors
 
 
 def select_device(wanted: str | None, local_rank: int) -> torch.device:
@@ -32,21 +32,33 @@ def place(model: nn.Module, device: torch.device) -> None:
 
 
 @contextmanager
-def be_deterministic(device: torch.device) -> Iterator[None]:
-    threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    tuning = torch.backends.cudnn.benchmark
+def fixed_threads() -> Iterator[None]:
+    threads = torch.get_num_threads()
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS") or 1))
-    if device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-        torch.backends.cudnn.benchmark = False
     try:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def deterministic_kernels(
+    device: torch.device, strict: bool, overrule: bool, report: Callable[[str], None]
+) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(kernels.reported(report))
+        if overrule or not torch.are_deterministic_algorithms_enabled():
+            stack.enter_context(kernels.deterministic(strict))
         if device.type == "cuda":
-            torch.use_deterministic_algorithms(strict)
-            torch.backends.cudnn.benchmark = tuning
+            stack.enter_context(kernels.deterministic_on_cuda(overrule))
+        yield
+
+
+def is_deterministic(device: torch.device) -> bool:
+    if device.type == "cpu" and torch.get_num_threads() == 1:
+        return True
+    is_tuning = device.type == "cuda" and torch.backends.cudnn.benchmark
+    return torch.are_deterministic_algorithms_enabled() and not is_tuning
 
 
 def environment(device: torch.device) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import gc
 import importlib
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -69,6 +70,15 @@ class _Store:
 
 def store() -> KeyValueStore:
     return _Store()
+
+
+def counting() -> AbstractContextManager[Callable[[], int]]:
+    def count() -> int:
+        group = dist.group.WORLD
+        backends = (group._get_backend(device) for device in group._device_types)
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+    return nullcontext(count)
 
 
 def _collective(call: Callable[..., Any], *arrays: Array) -> None:

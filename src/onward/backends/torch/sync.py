@@ -1,12 +1,14 @@
 """The `Sync` protocol for PyTorch."""
 
+import dataclasses
 import inspect
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from onward.backends.protocol import Wrapper
 from onward.backends.torch.training import bare
 from onward.errors import OnwardError
 
@@ -29,17 +31,54 @@ def reached(loss: Tensor) -> set[int] | None:
     return found
 
 
-def take_over(model: nn.Module) -> bool:
-    wrappers = [layer for layer in model.modules() if isinstance(layer, DistributedDataParallel)]
-    for wrapper in wrappers:
-        if wrapper.process_group.size() != torch.distributed.get_world_size():
-            raise OnwardError(
-                "This model's DDP spans only some of the ranks, but a run averages gradients over "
-                "all of them. Make the DDP wrapper without `process_group`."
-            )
-        wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
-        wrapper.static_graph = False
-    return bool(wrappers)
+@dataclasses.dataclass(frozen=True)
+class _Wrapper:
+    WORKS_IN_MICRO_BATCHES: ClassVar[bool] = True
+    _ddp: Any
+
+    def prepare(self) -> None:
+        self._ddp.broadcast_buffers = False
+        # Two ranks add in the same order whatever the buckets are.
+        if torch.distributed.get_world_size() > 2 and not (
+            self._ddp.find_unused_parameters or self._ddp.static_graph
+        ):
+            self._settle_buckets()
+
+    def _settle_buckets(self) -> None:
+        """DDP rebuilds its buckets after a process's first backward pass, so make that pass now."""
+        ddp = self._ddp
+        parameters, are_sparse = ddp._build_parameters_for_reducer()
+        if ddp._has_rebuilt_buckets or any(are_sparse):
+            return
+        gradients = [None if p.grad is None else p.grad.clone() for p in parameters]
+        with torch.enable_grad():
+            ddp.reducer.prepare_for_forward()
+            zero = torch.stack([p.flatten()[:1].real.sum().float() * 0 for p in parameters]).sum()
+            ddp.reducer.prepare_for_backward([])
+            zero.backward()
+        ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+
+    def in_micro_batches(self, inside: bool) -> None:
+        """It can stay on, because `switch_off` also works after a forward pass."""
+
+    def switch_off(self) -> None:
+        ddp = self._ddp
+        if ddp.require_backward_grad_sync:
+            ddp.reducer._reset_state()
+        ddp.require_backward_grad_sync = ddp.require_forward_param_sync = ddp.static_graph = False
+
+
+def wrappers(model: nn.Module) -> list[Wrapper]:
+    found = [layer for layer in model.modules() if isinstance(layer, DistributedDataParallel)]
+    if any(each.process_group.size() != torch.distributed.get_world_size() for each in found):
+        raise OnwardError(
+            "This model's DDP spans only some of the ranks, but a run averages gradients over all "
+            "of them. Make the DDP wrapper without `process_group`, or leave the exchange to it "
+            "with `run.parallel(model, sync=False)`."
+        )
+    return [_Wrapper(each) for each in found]
 
 
 def is_sharded(model: nn.Module) -> bool:

@@ -35,6 +35,7 @@ def show(place: str, as_json: bool) -> None:
     if as_json:
         more = {
             "attempts": msgspec.to_builtins(attempts),
+            "findings": msgspec.to_builtins(run.metadata.findings),
             "checkpoints": run.checkpoints,
             "continue": command,
         }
@@ -73,6 +74,11 @@ def show(place: str, as_json: bool) -> None:
     for number, each in enumerate(attempts, 1):
         for change in each.changes:
             print(f"Before attempt {number}: {shown(change)}")
+        if each.verdict:
+            print(f"Attempt {number}: {shown(each.verdict)}.")
+    for finding in run.metadata.findings:
+        state = "accepted" if finding.accepted else "stops a resume" if finding.stops else "noted"
+        print(f"Found at step {finding.step} ({state}): {shown(finding.message)}")
 
 
 def first_difference(a: list[Row], b: list[Row]) -> dict[str, Any] | None:

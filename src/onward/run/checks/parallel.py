@@ -1,23 +1,38 @@
-"""Checking that the tracked and the parallel objects make one model on all ranks."""
+"""Checking, before a loop, that the tracked and the parallel objects make one model."""
 
 from collections.abc import Mapping
+from typing import Any
 
+from onward import backends
 from onward.checkpoints.kinds import identity_of, members, weights_of
 from onward.checkpoints.shards import local_shard
 from onward.checkpoints.tracked import Tracked
-from onward.dist import collectives, world
+from onward.dist import world
 from onward.errors import OnwardError
+from onward.run.checks.coverage import plain_kind
+from onward.run.checks.survey import Survey
 from onward.run.context import Context
 
 
+def notice_own_wrappers(context: Context, survey: Survey) -> None:
+    """Find the script's own DDP around a tracked model. All ranks must call."""
+    if context.replicas is None:
+        return
+    candidates: list[Any] = list(survey.coverage.models)
+    if world.is_distributed():  # The script may have tracked only the model inside the wrapper.
+        found = (each.value for each in survey.variables if plain_kind(each.value) == "model")
+        tracked = set(map(id, survey.coverage.weights))
+        candidates += (x for x in found if not tracked.isdisjoint(map(id, weights_of(x))))
+    for model in candidates:
+        if backends.owner_of(model) is context.backend:
+            context.replicas.notice_wrappers(model)
+
+
 def check_parallel(context: Context, objects: Mapping[str, Tracked]) -> None:
-    """Before a loop: every parallel model is tracked, and every trained parameter is synced."""
+    """Every parallel model is tracked, and every trained parameter is in a parallel model."""
     if context.backend is None or context.replicas is None:
         return
     training, ops = context.backend.training, context.backend.tensors
-    for model in members([tracked.obj for tracked in objects.values()], "model"):
-        if context.backend.sync.take_over(model):  # The script has wrapped it in DDP itself.
-            context.replicas.add(model)
     tensors = (x for tracked in objects.values() for x in tracked.flat()[1].values())
     saved = {ops.identity(x) for x in tensors if ops.is_tensor(x)}
     for model in context.parallel_models:
@@ -33,24 +48,7 @@ def check_parallel(context: Context, objects: Mapping[str, Tracked]) -> None:
         if any(training.is_trainable(p) and id(p) not in synced for p in optimized):
             raise OnwardError(
                 f"`{name}` trains parameters that are in no parallel model, so each rank would "
-                "train its own. Put them in a module, and pass that to `run.parallel`."
-            )
-
-
-def check_rates(context: Context, objects: Mapping[str, Tracked]) -> None:
-    """Equal gradients give equal weights only at equal rates. All ranks must call."""
-    if context.backend is None or not context.parallel_models or not world.is_distributed():
-        return
-    rates = context.backend.training.rates
-    local = {
-        name: [rates(optimizer) for optimizer in members(tracked.obj, "optimizer")]
-        for name, tracked in objects.items()
-    }
-    first, *others = collectives.gather(local)
-    for rank, other in enumerate(others, 1):
-        for name in (name for name in first if repr(first[name]) != repr(other.get(name))):
-            raise OnwardError(
-                f"`{name}` has the learning rates {first[name]} on rank 0 and {other.get(name)} "
-                f"on rank {rank}, so their weights have parted, and no checkpoint is made of them. "
-                "Step a scheduler on all ranks, and with one value, such as `dist.mean(loss)`."
+                "train its own. Put them in a module, and pass that to `run.parallel`. If the "
+                "script exchanges the gradients itself, or the ranks differ on purpose, write "
+                "`run.parallel(model, sync=False)`."
             )

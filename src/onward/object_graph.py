@@ -1,0 +1,130 @@
+"""Going from an object to the objects that it holds, without running any of their code."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import logging
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from onward import user_code
+
+PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes))
+
+_OPAQUE = (type, ModuleType, logging.Logger)
+_CONTAINERS = (dict, list, tuple)
+_MOST_ITEMS = 1000  # Of one container.
+_MOST_RECORDS = 64  # A longer container of plain values or of other containers is data.
+_MOST_OBJECTS = 4000
+
+
+@functools.lru_cache(maxsize=1024)
+def _file_of(kind: type) -> str:
+    module = sys.modules.get(kind.__module__)
+    default = "<stdin>" if kind.__module__ == "__main__" else "<frozen>"
+    return attributes(module).get("__file__") or default
+
+
+def is_users(obj: Any) -> bool:
+    """Whether the user has written the object's class."""
+    return not user_code.is_library(_file_of(type(obj)))  # type: ignore[arg-type]
+
+
+def is_onwards(obj: Any) -> bool:
+    return user_code.is_onward(_file_of(type(obj)))  # type: ignore[arg-type]
+
+
+def attributes(obj: Any) -> dict[str, Any]:
+    """The object's own `__dict__`, or an empty dict. This does not call `__getattr__`."""
+    try:
+        found = object.__getattribute__(obj, "__dict__")
+    except AttributeError:
+        return {}
+    return found if type(found) is dict else {}
+
+
+def is_a(obj: Any, kinds: Any) -> bool:
+    """`isinstance`, without asking a proxy for its `__class__`."""
+    return issubclass(type(obj), kinds)
+
+
+def reference(obj: Any) -> Callable[[], Any]:
+    """A weak reference to the object or, if it can have none, a strong one."""
+    try:
+        return weakref.ref(obj)
+    except TypeError:
+        return lambda: obj
+
+
+def items(container: Any) -> list[tuple[Any, Any]]:
+    """The keys and members of a dict, a list or a tuple. Of a long list of records, none."""
+    if is_a(container, dict):
+        pairs: Iterator[tuple[Any, Any]] = iter(dict.items(container))
+    else:
+        pairs = enumerate((list if is_a(container, list) else tuple).__iter__(container))
+    found = list(itertools.islice(pairs, _MOST_RECORDS + 1))
+    if len(found) <= _MOST_RECORDS:
+        return found
+    if type(found[0][1]) in PLAIN or is_a(found[0][1], _CONTAINERS):
+        return []
+    return found + list(itertools.islice(pairs, _MOST_ITEMS - len(found)))
+
+
+def closure(function: FunctionType) -> dict[str, Any]:
+    """The variables that a function has captured, by name."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            found[name] = cell.cell_contents
+    return found
+
+
+def _globals_read_by(code: CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
+    yield from (namespace[name] for name in code.co_names if name in namespace)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _globals_read_by(inner, namespace)
+
+
+def _held_by(obj: Any) -> Iterable[Any]:
+    if is_a(obj, _CONTAINERS):
+        return [item for _, item in items(obj)]
+    if is_a(obj, FunctionType):
+        if user_code.is_library(obj.__code__.co_filename):
+            return closure(obj).values()
+        return [*closure(obj).values(), *_globals_read_by(obj.__code__, obj.__globals__)]
+    if is_a(obj, MethodType):
+        return obj.__self__, obj.__func__
+    if is_a(obj, functools.partial):
+        return obj.func, obj.args, obj.keywords
+    if is_onwards(obj) and not hasattr(type(obj), "__getitems__"):  # Only a `Mix` holds datasets.
+        return ()
+    held = [value for value in attributes(obj).values() if not _is_empty(value)]
+    if is_users(obj):
+        classes = (kind for kind in type(obj).__mro__ if not user_code.is_library(_file_of(kind)))
+        held += [x for kind in classes for x in vars(kind).values() if is_a(x, FunctionType)]
+    return held
+
+
+def _is_empty(value: Any) -> bool:
+    """A framework's layer has a dozen empty dicts for hooks."""
+    return type(value) is collections.OrderedDict and not value
+
+
+def reachable(roots: Iterable[Any], depth: int = 8) -> list[Any]:
+    """The roots and the objects that they hold, nearest first. Plain values are left out."""
+    found: dict[int, Any] = {}
+    level = list(roots)
+    for _ in range(depth + 1):
+        new = {
+            id(obj): obj
+            for obj in level
+            if type(obj) not in PLAIN and id(obj) not in found and not is_a(obj, _OPAQUE)
+        }
+        found |= (new := dict(itertools.islice(new.items(), _MOST_OBJECTS - len(found))))
+        level = [held for obj in new.values() for held in _held_by(obj)]
+    return list(found.values())

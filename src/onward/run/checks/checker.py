@@ -1,0 +1,199 @@
+"""`Checker`: when each check runs, and when a finding stops the run.
+
+The checks run after each of a loop's first steps and at each save. They raise only in an attempt's
+first steps, and then after any save that is due. Later findings wait for the next resume.
+"""
+
+import itertools
+import time
+from typing import Any
+
+from onward import backends
+from onward.checkpoints.checkpoint import Checkpoint
+from onward.checkpoints.kinds import weights_of
+from onward.checkpoints.manifest import ForChecks
+from onward.checkpoints.tracked_state import TrackedState
+from onward.dist import collectives, world
+from onward.errors import OnwardError, listed
+from onward.run.attempt import Attempt
+from onward.run.checks import parallel, ranks, sampling
+from onward.run.checks.dataset import DatasetCheck
+from onward.run.checks.fit import Fit
+from onward.run.checks.resume_checks import ResumeChecks
+from onward.run.checks.step_watch import StepWatch
+from onward.run.checks.untracked_state import UntrackedState
+from onward.run.context import Context
+from onward.run.coordinator import Decision, Report
+from onward.run.feed import Feed
+
+FIRST_STEPS = 3
+
+_SAMPLED_WEIGHTS = 32
+_SHARE_OF_TIME = 1 / 500  # The most that the checks at sync points may take.
+
+
+class Checker:
+    """All ranks must call each method."""
+
+    def __init__(
+        self,
+        context: Context,
+        attempt: Attempt,
+        tracked: TrackedState,
+        untracked: UntrackedState,
+        resume_checks: ResumeChecks,
+        may_stop: bool,
+    ) -> None:
+        self._context, self._position, self._findings = context, context.position, context.findings
+        self._attempt, self._tracked, self._untracked = attempt, tracked, untracked
+        self._resume_checks, self._fit = resume_checks, Fit(tracked, context.findings)
+        self._steps_that_may_stop = FIRST_STEPS if may_stop else 0
+        self._refusal: OnwardError | None = None
+        self._saved: ForChecks | None = None  # Of the checkpoint that the attempt resumed from.
+        self._dataset: DatasetCheck | None = None
+        self._watch: StepWatch | None = None  # Of the current step, if it is one of the first.
+        self._loop_start = self._looked_at = 0  # Steps.
+        self._same_gradients = 0  # In how many of the loop's first steps.
+        self._gathers = False
+        self._weights_wanted: set[int] = set()
+        self._next_weights_at = 0.0
+
+    def before_restore(self, feed: Feed, checkpoint: Checkpoint | None) -> None:
+        """A loop is planned. Reading a batch again comes first, as that may disturb the state."""
+        self._dataset = DatasetCheck(feed, self._findings)
+        self._resume_checks.begin_loop(feed)
+        if checkpoint is not None:
+            self._saved = checkpoint.manifest.checks
+            self._resume_checks.open(checkpoint, feed, self._dataset)
+            self._weights_wanted = set(self._resume_checks.steps_with_weights)
+            if not feed.stream:
+                self._resume_checks.reload(feed)
+
+    def after_restore(self, feed: Feed, checkpoint: Checkpoint | None) -> None:
+        """The tracked objects are ready for the loop's next step."""
+        if checkpoint is not None and feed.stream:
+            self._resume_checks.reload(feed)
+        survey = self._untracked.survey()
+        parallel.notice_own_wrappers(self._context, survey)
+        parallel.check_parallel(self._context, self._tracked.objects)
+        self._untracked.begin_loop(survey)
+        self._fit.begin_loop()
+        if checkpoint is not None and self._saved is not None:
+            self._untracked.report_fallen_back(self._saved.counters)
+        self._loop_start = self._looked_at = self._position.step
+        self._same_gradients = 0
+
+    def begin_step(self, feed: Feed) -> StepWatch | None:
+        if (taken := self._position.step - self._loop_start) < FIRST_STEPS:
+            self._watch = StepWatch(self._context, has_data=bool(feed.reader), is_first=not taken)
+        return self._watch
+
+    def end_step(self, feed: Feed) -> None:
+        """The step is finished, and the position counts it."""
+        step = self._position.step
+        self._context.recorder.end_step(step, feed.samples_digest(step - 1))
+        if step in self._weights_wanted:
+            self._note_weights()
+        if self._watch is not None:
+            self._after_first_step(self._watch)
+
+    def leave_step(self, *, on_purpose: bool) -> None:
+        """The script has left the loop. Other ranks that have not are waiting for these checks."""
+        self._context.recorder.forget_step()
+        if on_purpose and self._watch is not None:
+            self._after_first_step(self._watch)
+        elif self._watch is not None:
+            self._watch.close()
+            self._watch = None
+
+    def _after_first_step(self, watch: StepWatch) -> None:
+        self._watch, observed = None, watch.end()
+        self._gathers |= observed.gathers
+        self._same_gradients += observed.same_gradients
+        if self._same_gradients == FIRST_STEPS:
+            self._findings.notice("ranks", "batch", _ONE_BATCH)
+        if observed.uneven_buffers:
+            self._findings.notice("exact", "buffers", _uneven(observed.uneven_buffers))
+        may_stop, self._steps_that_may_stop = (
+            self._steps_that_may_stop > 0,
+            self._steps_that_may_stop - 1,
+        )
+        self._look(is_early=True, may_stop=may_stop)
+
+    def _look(self, *, is_early: bool, may_stop: bool) -> None:
+        assert self._dataset is not None
+        taken, self._looked_at = self._position.step - self._loop_start, self._position.step
+        survey = self._untracked.survey()
+        self._untracked.look(survey, is_early=is_early, search_heap=may_stop and taken == 1)
+        self._fit.look(self._untracked.ignored, is_early=may_stop)
+        if not is_early or taken == FIRST_STEPS:
+            self._dataset.look()
+        ranks.compare_weights(self._context, self._tracked.objects)
+        found = itertools.chain.from_iterable(collectives.gather(self._findings.take_noticed()))
+        self._refusal = self._findings.record(found, may_stop=may_stop) or self._refusal
+
+    def raise_if_refused(self) -> None:
+        if self._refusal is not None:
+            raise self._refusal
+
+    def report(self) -> Report:
+        """What this rank adds to the exchange at a sync point."""
+        began, position = time.monotonic(), self._position
+        if began >= self._next_weights_at and position.step > self._loop_start and world.is_main():
+            self._note_weights()
+            if position.step > self._looked_at:
+                self._fit.look(self._untracked.ignored, is_early=False)
+            self._next_weights_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
+        rows = self._context.recorder.drain(self._resume_checks.conditions)
+        return Report(rows, self._findings.take_noticed())
+
+    def _note_weights(self) -> None:
+        """Rank 0's parameters or, if there is no model, the tracked tensors."""
+        if world.is_main():
+            weights: list[Any] = [p for x in self._tracked.of_kind("model") for p in weights_of(x)]
+            objects = (each.obj for each in self._tracked.objects.values())
+            weights = weights or list(filter(backends.tensors_of, objects))
+            digest = sampling.tensors_digest(sampling.spread(weights, _SAMPLED_WEIGHTS))
+            self._context.recorder.note_weights(self._position.step, digest)
+
+    def at_sync(self, decision: Decision, feed: Feed) -> None:
+        """Call it before anything of the decision is written. It raises if the resume has parted."""
+        found = (finding for report in decision.reports for finding in report.findings)
+        self._findings.record(found, may_stop=False)
+        self._resume_checks.at_sync([each.digests for each in decision.reports], world.rank(), feed)
+
+    def at_save(self) -> ForChecks:
+        """Run the checks, and return what the checkpoint is to hold for those of a resume."""
+        assert self._dataset is not None
+        if self._position.step > self._looked_at:
+            self._look(is_early=False, may_stop=False)
+        elif self._position.step > self._loop_start:
+            self._dataset.look()
+        saved, counters = self._saved, self._untracked.counters(self._untracked.survey())
+        return ForChecks(
+            attempt=self._attempt.number or 0,
+            last=self._resume_checks.last,
+            contents=list(self._dataset.contents),
+            data_is_fixed=all(collectives.gather(self._dataset.is_fixed))
+            and (saved is None or saved.data_is_fixed),
+            counters={
+                **(saved.counters if saved else {}),
+                **{self._context.scrub(name): value for name, value in counters.items()},
+            },
+            gathers=self._gathers or (saved is not None and saved.gathers),
+        )
+
+
+_ONE_BATCH = (
+    "All ranks compute the same gradient, so they are training on one and the same batch. Random "
+    "draws are equal on all ranks, except inside `for _ in step:`. Draw the batch there, or give "
+    "`run.steps` a Loader."
+)
+
+
+def _uneven(buffers: list[str]) -> str:
+    return (
+        f"Each micro-batch writes other values to {listed(buffers, 3)}, and `exact` keeps only "
+        "what micro-batch 0 wrote. Update such a buffer after the loop over the micro-batches, "
+        "from the values of all of them, or turn `exact` off."
+    )

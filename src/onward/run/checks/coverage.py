@@ -1,0 +1,106 @@
+"""`Coverage`: which of a script's objects a resume brings back, or need not bring back."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from onward import backends, object_graph
+from onward.checkpoints.kinds import identity_of, kind_of, weights_of
+from onward.data.cycle import Cycle
+from onward.data.own_generators import GLOBAL_GENERATORS
+from onward.object_graph import is_a
+
+_LOOKS_LIKE_SCHEDULER = re.compile("sched|warm|lr$", re.IGNORECASE)
+
+
+def plain_kind(obj: Any) -> str:
+    """`kind_of`, for objects that may answer any attribute, or fail to."""
+    try:
+        return kind_of(obj)
+    except Exception:
+        return "values"
+
+
+class Coverage:
+    """The tracked and the ignored objects, and their parts. Make it anew for each look."""
+
+    def __init__(self, tracked: Iterable[Any], ignored: Iterable[Any]) -> None:
+        self.models: list[Any] = []
+        self.optimizers: list[Any] = []
+        self.scheduled: set[int] = set()  # The optimizers that a tracked scheduler drives.
+        self._tensors: list[Any] = []
+        self._objects: dict[int, Any] = {id(each): each for each in GLOBAL_GENERATORS}
+        for obj in tracked:
+            self._add(obj)
+        self.add_whole(ignored)
+
+    def add_whole(self, roots: Iterable[Any]) -> None:
+        """Cover these objects and all that they hold."""
+        for obj in object_graph.reachable(roots, depth=4):
+            self._objects[id(obj)] = obj
+            if backends.tensors_of(obj):
+                self._tensors.append(obj)
+            elif is_a(obj, Cycle):
+                self.add_whole([obj.loader])
+
+    def _add(self, obj: Any) -> None:
+        if id(obj) in self._objects or type(obj) in object_graph.PLAIN:
+            return
+        self._objects[id(obj)], kind = obj, plain_kind(obj)
+        if kind == "model":
+            self.models.append(obj)
+            if hasattr(obj, "get_extra_state") and "get_extra_state" in vars(type(obj)):
+                self.add_whole(object_graph.attributes(obj).values())
+        elif kind in ("optimizer", "scheduler") or (
+            kind == "object" and _LOOKS_LIKE_SCHEDULER.search(type(obj).__name__)
+        ):
+            self._add_parts_of(obj, is_optimizer=kind == "optimizer")
+        elif kind == "object":
+            self.add_whole([obj])
+        elif backends.tensors_of(obj):
+            self._tensors.append(obj)
+        elif is_a(obj, dict | list | tuple):
+            for _, item in object_graph.items(obj):
+                self._add(item)
+
+    def _add_parts_of(self, obj: Any, *, is_optimizer: bool) -> None:
+        """A wrapper's state has its inner optimizer's, but a scheduler's does not."""
+        if is_optimizer:
+            self.optimizers.append(obj)
+        for part in object_graph.reachable(object_graph.attributes(obj).values(), depth=1):
+            if (kind := plain_kind(part)) == "optimizer" and not is_optimizer:
+                self.scheduled.add(id(part))
+            elif kind in ("optimizer", "scheduler"):
+                self._add(part)
+
+    @functools.cached_property
+    def weights(self) -> list[Any]:
+        """The parameters of the tracked models."""
+        return [p for model in self.models for p in weights_of(model)]
+
+    @functools.cached_property
+    def _memory(self) -> set[Any]:
+        owners = [(model, backends.owner_of_model(model, "track")) for model in self.models]
+        states = (owner.training.state(model).values() for model, owner in owners)
+        tensors = [x for state in states for x in state if backends.tensors_of(x)]
+        return set(map(_memory_of, (*tensors, *self._tensors)))
+
+    @functools.cached_property
+    def _layers(self) -> set[int]:
+        owners = [(model, backends.owner_of_model(model, "track")) for model in self.models]
+        return {id(x) for model, owner in owners for x in owner.training.layers(model).values()}
+
+    def has(self, obj: Any) -> bool:
+        if id(obj) in self._objects:
+            return True
+        if backends.tensors_of(obj):
+            return _memory_of(obj) in self._memory
+        return backends.owner_of(obj) is not None and id(obj) in self._layers
+
+
+def _memory_of(tensor: Any) -> Any:
+    try:
+        return identity_of(tensor)
+    except TypeError:
+        return id(tensor)

@@ -1,0 +1,128 @@
+"""The digests of each step, and their files: `digests/attempt-N.bin`.
+
+A file is a sequence of rows of six little-endian 32-bit numbers, in the order of the steps. It is
+only ever appended to. A digest of 0 means "not known".
+"""
+
+import array
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from onward import backends
+from onward.backends.protocol import Array
+from onward.errors import OnwardError
+from onward.metrics import values
+from onward.run.checks import sampling
+
+# The columns. A step is counted from 1. CONDITIONS is a digest of all that its bits depend on.
+STEP, CONDITIONS, SAMPLES, BATCH, LOSS, WEIGHTS = range(6)
+
+_TYPE, _COLUMNS = np.dtype("<u4"), 6
+_MOST_ROWS = 100_000  # That a resume compares.
+
+NO_ROWS: Array = np.zeros((0, _COLUMNS), _TYPE)
+
+
+def short(digest: int) -> int:
+    """A digest in 32 bits, which is never 0."""
+    return digest & 0xFFFFFFFF | 1
+
+
+class Recorder:
+    """Takes the digests of this rank's steps. It waits for the device only in `drain`."""
+
+    def __init__(self) -> None:
+        self._batch = xxhash.xxh3_64()
+        self._losses: list[Any] = []
+        self._steps: list[tuple[int, int, int, list[Any]]] = []
+        self._weights: dict[int, int] = {}  # By step.
+
+    def note_batch(self, batch: Any) -> None:
+        sampling.add_batch(self._batch, batch)
+
+    def note_loss(self, loss: Any) -> None:
+        ops: Any = backends.tensors_of(loss)
+        try:  # noqa: SIM105  `suppress` would take longer than the rest.
+            self._losses.append(ops.scalar(loss))
+        except (ValueError, RuntimeError):  # Paddle takes a loss of several values.
+            pass
+
+    def note_weights(self, step: int, digest: int) -> None:
+        self._weights[step] = short(digest)
+
+    def end_step(self, step: int, samples: int) -> None:
+        self._steps.append((step, samples, self._batch.intdigest(), self._losses))
+        self.forget_step()
+
+    def forget_losses(self) -> None:
+        self._losses = []
+
+    def forget_step(self) -> None:
+        self._batch.reset()
+        self._losses = []
+
+    def drain(self, conditions: int) -> Array:
+        """This rank's rows since the last call."""
+        steps, weights, self._steps, self._weights = self._steps, self._weights, [], {}
+        waiting = [x for *_, losses in steps for x in losses if type(x) is not float]
+        read = iter(values.read(waiting))
+        numbers = array.array("Q")
+        for step, samples, batch, losses in steps:
+            floats = [x if type(x) is float else next(read) for x in losses] if waiting else losses
+            loss = xxhash.xxh3_64_intdigest(array.array("d", floats))
+            numbers.extend((step, conditions, samples, batch | 1, loss | 1, weights.get(step, 0)))
+        return np.array(numbers).astype(_TYPE).reshape(-1, _COLUMNS)
+
+
+def batch_digest(micro_batches: list[Any]) -> int:
+    """What a `Recorder` makes of this rank's micro-batches of one step."""
+    digest = xxhash.xxh3_64()
+    for batch in micro_batches:
+        sampling.add_batch(digest, batch)
+    return short(digest.intdigest())
+
+
+def combined(by_rank: list[Any]) -> Any:
+    """One digest for all ranks, from a number or an array of them for each."""
+    total = np.asarray(by_rank[0], np.uint64)
+    for digests in by_rank[1:]:
+        total = (total * 0x9E3779B1 + np.asarray(digests, np.uint64)) % 0xFFFFFFFB | 1
+    return total
+
+
+def rows_of_run(by_rank: list[Array]) -> Array:
+    """The rows of all ranks as one. The samples are the same on each, and rank 0 has the weights."""
+    rows = by_rank[0].copy()
+    rows[:, BATCH : LOSS + 1] = combined([each[:, BATCH : LOSS + 1] for each in by_rank])
+    return rows
+
+
+def _path(folder: Path, attempt: int) -> Path:
+    return folder / "digests" / f"attempt-{attempt}.bin"
+
+
+def append(folder: Path, attempt: int, rows: Array) -> None:
+    path = _path(folder, attempt)
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            file.write(rows.tobytes())
+    except OSError as error:
+        raise OnwardError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def read_after(folder: Path, attempts: list[int], step: int) -> Array:
+    """The rows that follow `step`. Where several of the attempts have a step, the last one's."""
+    found = NO_ROWS
+    for attempt in attempts:
+        with contextlib.suppress(OSError, ValueError):  # The file is missing, or empty.
+            count = _path(folder, attempt).stat().st_size // (_TYPE.itemsize * _COLUMNS)
+            rows = np.memmap(_path(folder, attempt), _TYPE, "r", shape=(count, _COLUMNS))
+            later = np.array(rows[rows[:, STEP] > step][:_MOST_ROWS])
+            if np.array_equal(later[:, STEP], np.arange(len(later)) + step + 1):
+                found = np.concatenate([later, found[len(later) :]])
+    return found

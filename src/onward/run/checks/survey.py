@@ -1,0 +1,267 @@
+"""`Survey`: one look at the variables of a script that nothing tracks."""
+
+import contextlib
+import functools
+import gc
+import operator
+import re
+import time
+from collections.abc import Hashable, Iterable, Iterator
+from types import CellType, GeneratorType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onward import backends, object_graph, user_code
+from onward.checkpoints.kinds import state_access, weights_of
+from onward.data import own_generators
+from onward.data.loader import Loader, hand_use_of, reader_of
+from onward.data.stream import Stream
+from onward.object_graph import PLAIN, is_a
+from onward.run.checks import sampling, variables
+from onward.run.checks.coverage import Coverage, plain_kind
+from onward.run.checks.variables import LoopCode, Members
+
+_MOST_TENSORS = 128  # Of a model, and layers of it.
+_WORDS = r"(?i)(^|[^a-z])({})s?($|[^a-z])"
+_EVALUATION = re.compile(r"(?i)(^|[^a-z])(val|test|eval|dev(?!ice)|held|sample|vis)")
+_TIMER = re.compile(
+    _WORDS.format(r"t\d|dt|tic|toc|time|timer|began|elapsed|sec|second|duration|eta")
+)
+_METER = re.compile(_WORDS.format("meter|running|smooth|smoothed|avg|loss|losse|correct|mfu"))
+_RECORD = re.compile("(?i)best|min|max|lowest")
+_METER_CLASS = re.compile("Meter|Metric|Timer|Logger|Smoothed|Progress")
+
+
+class Untracked(NamedTuple):
+    """A variable that may be state.
+
+    Its `kind` is "optimizer", "scheduler", "scaler", "model", "generator", "loader", "passes" for
+    a loader that is read whole in a step, "weights" for a container of them, "parameter", "tensor",
+    "number" or "meter".
+    """
+
+    name: str
+    kind: str
+    value: Any
+
+
+def is_timer(name: str, value: Any = None) -> bool:
+    clocks = (time.time(), time.monotonic(), time.perf_counter()) if type(value) is float else ()
+    return bool(_TIMER.search(name)) or any(1e3 < value <= now < value + 1e6 for now in clocks)
+
+
+class Survey:
+    """It holds the script's objects, so drop it before the script goes on."""
+
+    def __init__(self, coverage: Coverage, streams: Iterable[Any]) -> None:
+        self.coverage, self._frames = coverage, user_code.frames()
+        coverage.add_whole(streams)  # A resume reads them again, or restores their own state.
+        self.variables = variables.variables(self._frames, self._members_of)
+        self._loaders = [each for each in self.variables if _is_loader(each.value)]
+        for _, loader in self._loaders:  # These are seeded for each batch, or only order samples.
+            owners = reader_of(loader).users_objects if is_a(loader, Loader) else [loader]
+            coverage.add_whole(own_generators.generators_in(owners))
+
+    @functools.cached_property
+    def code(self) -> LoopCode:
+        return LoopCode(self._frames)
+
+    def _members_of(self, value: Any) -> Members:
+        if backends.tensors_of(value) or _METER_CLASS.search(type(value).__name__):
+            return ()
+        if plain_kind(value) != "model":
+            return () if self.coverage.has(value) else variables.members_of(value)
+        # A layer's attributes are not in its `state_dict`.
+        layers = backends.owner_of_model(value, "track").training.layers(value).items()
+        own = [(name, layer) for name, layer in layers if object_graph.is_users(layer)]
+        return [
+            (f".{name}{label}" if name else label, member)
+            for name, layer in own[:_MOST_TENSORS]
+            for label, member in variables.members_of(layer)
+            if label != ".training" and label[1] != "_"
+        ]
+
+    def untracked(self) -> Iterator[Untracked]:
+        """Each object once, under its shortest name."""
+        seen: set[int] = set()
+        for name, value in self.variables:
+            if value is None or is_a(value, int | float | np.number):
+                yield Untracked(name, "meter" if _is_meter(name, value) else "number", value)
+            elif type(value) not in PLAIN and id(value) not in seen:
+                seen.add(id(value))
+                kinds = () if self.coverage.has(value) else self._kinds_of(name, value)
+                yield from (Untracked(name, kind, value) for kind in kinds)
+
+    def _kinds_of(self, name: str, value: Any) -> tuple[str, ...]:
+        if backends.tensors_of(value):
+            if id(value) in self._optimized:
+                return ("parameter",)
+            return ("meter",) if _is_meter(name, value) else ("tensor",)
+        if (kind := plain_kind(value)) in ("model", "optimizer", "scheduler", "generator"):
+            return (kind,)
+        if any(base.__name__.endswith("Scaler") for base in type(value).__mro__):
+            return ("scaler",) if kind == "object" else ()
+        if is_a(value, Loader | Iterator):
+            if self._is_for_evaluation(name, value):
+                return ()
+            return ("loader", "passes") if is_a(value, Loader) else ("loader",)
+        return ("weights",) if self._has_shapes_of_weights(value) else ()
+
+    @functools.cached_property
+    def _optimized(self) -> set[int]:
+        return {id(p) for optimizer in self.coverage.optimizers for p in weights_of(optimizer)}
+
+    def _has_shapes_of_weights(self, value: Any) -> bool:
+        """Whether a container or an object holds a copy of a model's weights, as an EMA does."""
+        if not is_a(value, dict | list | tuple):
+            value = object_graph.attributes(value).get("shadow_params")  # As libraries name it.
+        tensors = _tensors_in(value) if is_a(value, dict | list | tuple) else []
+        if len(tensors) < 2 or any(map(self.coverage.has, tensors)):
+            return False
+        shapes = {tuple(x.shape) for x in tensors}
+        models = (weights_of(model) for model in self.coverage.models)
+        return any(len(each) > 1 and shapes >= {tuple(p.shape) for p in each} for each in models)
+
+    def _is_for_evaluation(self, name: str, value: Any) -> bool:
+        held = _inside(value)
+        ids = {id(x) for each in held for x in (each, *object_graph.attributes(each).values())}
+        names = [each.name for each in self._loaders if not ids.isdisjoint(_parts_of(each.value))]
+        return any(map(_EVALUATION.search, (name, *names)))
+
+    def unnamed_iterators(self) -> list[Untracked]:
+        """The iterators that only a `for` or a `zip` holds. This searches the whole heap."""
+        found = []
+        for name, loader in self._loaders:
+            sampler = object_graph.attributes(loader).get("batch_sampler")
+            if sampler is None or _EVALUATION.search(name) or self.coverage.has(loader):
+                continue
+            holders = gc.get_referrers(sampler)
+            holders += gc.get_referrers(*(each for each in holders if type(each) is dict))
+            found += [Untracked(name, "loader", x) for x in holders if _position(x) is not None]
+        return found
+
+    def signature(self, found: Untracked) -> Hashable:
+        """A value that changes with the variable's state. It is None if there is none to lose."""
+        with contextlib.suppress(Exception):  # No object, however odd, may make a check fail.
+            return self._signature(found)
+        return None
+
+    def _signature(self, found: Untracked) -> Hashable:
+        name, kind, value = found
+        if backends.tensors_of(value):
+            is_number = not len(value.shape) and kind != "parameter"
+            return repr(value.item()) if is_number else sampling.tensor_digest(value)
+        if kind in ("number", "meter"):
+            return repr(value.item() if is_a(value, np.number) else value)
+        if kind == "passes":
+            return hand_use_of(value).training_passes
+        if kind == "loader":
+            return self._position_in(value)
+        if kind == "model":
+            return sampling.tensors_digest(self._own_tensors(value))
+        if kind == "weights":
+            inner = object_graph.attributes(value).get("shadow_params", value)
+            return sampling.tensors_digest(sampling.spread(_tensors_in(inner), _MOST_TENSORS))
+        access: Any = state_access(value)
+        if kind == "optimizer" and id(value) not in self.coverage.scheduled:
+            return sampling.tree_digest(access.get()["state"])  # Its rate may be a function.
+        if self._is_derived(name, kind, value):
+            return None
+        return sampling.tree_digest(access.get())
+
+    def _is_derived(self, name: str, kind: str, value: Any) -> bool:
+        """Whether the loop itself sets the object's position, as in `scheduler.step(epoch)`."""
+        if kind == "generator":
+            return self.code.passes_to(name, "seed", "manual_seed")
+        is_by_metric = any("Plateau" in base.__name__ for base in type(value).__mro__)
+        return kind == "scheduler" and not is_by_metric and self.code.passes_to(name, "step")
+
+    def _own_tensors(self, model: Any) -> list[Any]:
+        """The tensors that no tracked model has, and that the model's output depends on."""
+        training = backends.owner_of_model(model, "track").training
+        unused = set(map(id, training.statistics(model))) if model.training else set()
+        every = (*weights_of(model), *training.buffers(model))
+        own = [x for x in every if id(x) not in unused and not self.coverage.has(x)]
+        trained = [x for x in own if training.is_trainable(x)]
+        return [*sampling.spread(trained, _MOST_TENSORS), *sampling.spread(own, _MOST_TENSORS)]
+
+    def _position_in(self, reader: Any) -> Hashable:
+        if is_a(reader, Loader):
+            if reader_of(reader).stream is not None:
+                return None  # Only its iterator has a position.
+            state = reader.state_dict()
+            return state["step"], state["micro_batch"]
+        held = _inside(reader)
+        if any(is_a(each, Loader) or self.coverage.has(each) for each in held if _reads(each)):
+            return None  # That loader has the position.
+        if any(map(_is_the_runs_loop, held)):  # Its wrappers count steps.
+            return tuple(map(_position, held))
+        return tuple(_position(each) or _numbers_in(each) for each in held)
+
+
+def _is_meter(name: str, value: Any) -> bool:
+    return is_timer(name, value) or bool(_METER.search(name) and not _RECORD.search(name))
+
+
+def _is_loader(value: Any) -> bool:
+    return is_a(value, Loader) or "batch_sampler" in object_graph.attributes(value)
+
+
+def _reads(value: Any) -> bool:
+    """Whether this is something that an iterator may take its position from."""
+    if is_a(value, Loader):
+        return reader_of(value).stream is None
+    return hasattr(type(value), "state_dict") or type(value) is dict
+
+
+def _parts_of(loader: Any) -> set[int]:
+    """The ids by which to know a loader in its iterators."""
+    return {id(loader), id(object_graph.attributes(loader).get("batch_sampler", loader))}
+
+
+def _tensors_in(container: Any) -> list[Any]:
+    return [x for _, x in object_graph.items(container) if backends.tensors_of(x)]
+
+
+def _position(iterator: Any) -> Hashable:
+    found = (backend.data.position(iterator) for backend in backends.imported())
+    return next((position for position in found if position is not None), None)
+
+
+def _is_the_runs_loop(obj: Any) -> bool:
+    return is_a(obj, GeneratorType) and obj.gi_code.co_qualname == "Loop.steps"
+
+
+def _inside(iterator: Any) -> list[Any]:
+    """An iterator, and all that it and the iterators in it hold."""
+    found, level = {id(iterator): iterator}, [iterator]
+    for _ in range(6):
+        held = [inner for each in level for inner in _held_by(each)]
+        level = [x for x in held if id(x) not in found and type(x) not in PLAIN]
+        found |= {id(x): x for x in level}
+    return list(found.values())
+
+
+def _held_by(obj: Any) -> Iterable[Any]:
+    if _is_the_runs_loop(obj) or _position(obj) is not None:
+        return ()
+    if is_a(obj, Stream):
+        return [obj.dataset]
+    if is_a(obj, Iterator) and (attributes := object_graph.attributes(obj)):
+        return attributes.values()
+    is_wrapper = is_a(obj, Iterator | CellType) or type(obj) is tuple
+    return gc.get_referents(obj)[:_MOST_TENSORS] if is_wrapper else ()
+
+
+def _numbers_in(iterator: Any) -> Hashable:
+    """The whole numbers by which an iterator of Python's or of the user's knows its place."""
+    if is_a(iterator, GeneratorType):
+        held = gc.get_referents(iterator)
+    elif is_a(iterator, Iterator) and type(iterator).__module__ == "builtins":
+        held = [operator.length_hint(iterator)]
+    elif is_a(iterator, Iterator) and object_graph.is_users(iterator):
+        held = list(object_graph.attributes(iterator).values())
+    else:
+        held = []
+    return tuple(each for each in held if type(each) is int)

@@ -1,0 +1,127 @@
+"""A script's variables, by names such as `trainer.optimizer` or `rngs[0]`."""
+
+import collections
+import dis
+import functools
+import inspect
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from onward import object_graph, user_code
+from onward.object_graph import PLAIN, is_a
+
+_DEPTH = 4
+_MOST_VARIABLES = 5000
+_SHELL_NAMES = re.compile(r"__.*|_i*\d*|_[iod]h|In|Out")  # Python's and IPython's own.
+
+Members = Iterable[tuple[str, Any]]
+
+
+class Variable(NamedTuple):
+    name: str
+    value: Any
+
+
+def variables(frames: list[FrameType], members_of: Callable[[Any], Members]) -> list[Variable]:
+    """All that the frames can reach, with the shortest names first. An object may have several.
+
+    `members_of` says what to go on to from an object, each with the text to add to its name.
+    """
+    namespaces = [*map(_locals, frames), *(frame.f_globals for frame in frames)]
+    roots = collections.ChainMap(*namespaces)
+    level = [Variable(k, v) for k, v in roots.items() if not _SHELL_NAMES.fullmatch(str(k))]
+    found, opened = list(level), set(map(id, namespaces))
+    for _ in range(_DEPTH):
+        holders, level = level, []
+        for name, value in holders:
+            if type(value) not in PLAIN and id(value) not in opened:
+                opened.add(id(value))
+                members = itertools.islice(members_of(value), max(0, _MOST_VARIABLES - len(level)))
+                level += [Variable(name + label, member) for label, member in members]
+        found += level
+    return found
+
+
+def _locals(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, a function keeps the dict that it gives here, and all that is in it."""
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    is_unshared = sys.getrefcount(snapshot) <= 3 and frame.f_trace is None
+    if is_function and type(snapshot) is dict and is_unshared:
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return found
+
+
+def members_of(value: Any) -> Members:
+    """The items of a container, and the attributes of what the user has written."""
+    if is_a(value, dict | list | tuple):
+        pairs = object_graph.items(value)
+        return [(f"[{key!r}]", item) for key, item in pairs if type(key) in PLAIN]
+    if is_a(value, FunctionType):
+        is_users = not user_code.is_library(value.__code__.co_filename)
+        return _dotted(object_graph.closure(value)) if is_users else ()
+    attributes = object_graph.attributes(value)
+    if is_a(value, ModuleType):
+        file = attributes.get("__file__")
+        return (
+            _dotted(attributes) if isinstance(file, str) and not user_code.is_library(file) else ()
+        )
+    is_namespace = is_a(value, SimpleNamespace) or type(value).__name__ == "Namespace"
+    return _dotted(attributes) if is_namespace or object_graph.is_users(value) else ()
+
+
+def _dotted(attributes: dict[str, Any]) -> Members:
+    return [(f".{name}", value) for name, value in attributes.items() if name[:2] != "__"]
+
+
+def last_word(name: str) -> str:
+    """`rng` for `self.rng`, for `rng[0]` and for `state['rng']`."""
+    return str(re.findall(r"[^\W\d]\w*", name)[-1])
+
+
+class LoopCode:
+    """What the code of the script's loop does with its names, as far as its bytecode shows."""
+
+    def __init__(self, frames: list[FrameType]) -> None:
+        """The innermost frame stands at the loop's `for`. Functions that the loop names count."""
+        body: list[dis.Instruction] = []
+        self.targets: set[str] = set()  # The names that any `for` of these frames assigns to.
+        for frame in frames:
+            self.targets |= _targets(frame.f_code)
+        for frame in frames[:1]:
+            body += (x for x in _instructions(frame.f_code) if x.offset > frame.f_lasti)
+            named = (frame.f_globals.get(x.argval) for x in body if isinstance(x.argval, str))
+            for function in [each for each in named if is_a(each, FunctionType)]:
+                body += _instructions(function.__code__)  # type: ignore[union-attr]
+        # Each `name.method(`, and whether it has arguments.
+        self._calls = {
+            (name.argval, method.argval, after.opname not in ("PRECALL", "CALL"))
+            for name, method, after in zip(body, body[1:], body[2:], strict=False)
+            if method.opname in ("LOAD_METHOD", "LOAD_ATTR") and isinstance(name.argval, str)
+        }
+
+    def passes_to(self, name: str, *methods: str) -> bool:
+        """Whether the loop calls one of the variable's methods with an argument."""
+        return any((last_word(name), method, True) in self._calls for method in methods)
+
+
+@functools.lru_cache(maxsize=64)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
+def _targets(code: CodeType) -> set[str]:
+    def names(rest: Iterator[dis.Instruction]) -> Iterator[str]:
+        for each in itertools.takewhile(lambda x: x.opname.startswith(("STORE", "UNPACK")), rest):
+            yield from each.argval if type(each.argval) is tuple else [each.argval]
+
+    every = _instructions(code)
+    starts = (number + 1 for number, each in enumerate(every) if each.opname == "FOR_ITER")
+    return {name for start in starts for name in names(itertools.islice(every, start, None))}
