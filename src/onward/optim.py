@@ -15,11 +15,12 @@ T = TypeVar("T")
 def set_lr(optimizer: Any, lr: float) -> None:
     """Set the learning rate, keeping the ratios between parameter groups.
 
-    The ratios are those that the groups had at the first call. This changes only the calling
-    rank's optimizer, so every rank should call it with the same rate.
+    The ratios are those that the groups had at the first call. A group with timm's `lr_scale` gets
+    `lr * lr_scale`, whether or not its first rate was already scaled. This changes only the
+    calling rank's optimizer, so every rank should call it with the same rate.
 
     Args:
-        optimizer: A torch or Paddle optimizer.
+        optimizer: A torch or Paddle optimizer, or a wrapper that stands in for one.
         lr: The new rate of the groups that were made with the optimizer's default rate. If there
             are no such groups, it is the rate of the first group.
 
@@ -63,7 +64,8 @@ def decay_groups(
         Parameter groups for an optimizer, the one with decay first. An empty group is left out.
 
     Raises:
-        OnwardError: If `model` is not a model, or a name in `skip` matches no parameter.
+        OnwardError: If `model` is not a model, if a name in `skip` matches no parameter, or if a
+            lazy layer has no shapes yet.
 
     Examples:
         >>> import torch
@@ -86,8 +88,9 @@ def decay_groups(
         skipped.update(map(id, found))
     decayed: list[Any] = []
     undecayed: list[Any] = []
-    for parameter in {id(p): p for p in named.values() if training.is_trainable(p)}.values():
-        flat = skip_1d and _is_flat(tuple(parameter.shape))
+    distinct = {id(p): (name, p) for name, p in named.items() if training.is_trainable(p)}
+    for name, parameter in distinct.values():
+        flat = skip_1d and _is_flat(_shape_of(name, parameter))
         (undecayed if flat or id(parameter) in skipped else decayed).append(parameter)
     groups = ((decayed, float(weight_decay)), (undecayed, 0.0))
     return [
@@ -95,6 +98,16 @@ def decay_groups(
         for members, decay in groups
         if members
     ]
+
+
+def _shape_of(name: str, parameter: Any) -> tuple[int, ...]:
+    try:
+        return tuple(parameter.shape)
+    except RuntimeError:
+        raise OnwardError(
+            f"`{name}` belongs to a lazy layer and has no shape yet, so `decay_groups` cannot tell "
+            "whether it is a vector. Do a dry run first: pass one batch through the model."
+        ) from None
 
 
 def _is_flat(shape: tuple[int, ...]) -> bool:

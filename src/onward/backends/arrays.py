@@ -11,7 +11,15 @@ from onward.errors import OnwardError
 NAME = "numpy"
 
 # Each type that NumPy lacks, and the NumPy type that carries its bits.
-CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+CARRIERS = {
+    "bfloat16": "uint16",
+    "complex32": "uint32",
+    "float8_e4m3fn": "uint8",
+    "float8_e4m3fnuz": "uint8",
+    "float8_e5m2": "uint8",
+    "float8_e5m2fnuz": "uint8",
+    "float8_e8m0fnu": "uint8",
+}
 
 
 def is_tensor(value: Any) -> bool:
@@ -34,6 +42,15 @@ def identity(x: Array) -> Hashable:
     if x.dtype.kind in "OVT" or isinstance(x, np.ma.MaskedArray):
         raise TypeError("an array of objects, records or masked values")
     return id(x)
+
+
+def to_parts(x: Array) -> None:
+    return None
+
+
+def from_parts(parts: dict[str, Any]) -> Any:
+    """NumPy has no sparse arrays, so the parts stay as they are."""
+    return parts
 
 
 def shard(x: Array) -> None:

@@ -1,4 +1,8 @@
-"""`Checkpoint`: reading and verifying the files of one saved step."""
+"""`Checkpoint`: reading and verifying the files of one saved step.
+
+A tracked object has the file `NAME.safetensors`, and may have others beside it. Wherever a function
+here takes an object's name, it also takes what `extras_name` and `scored_name` make of that name.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -12,6 +16,16 @@ from onward.errors import DamageError
 def file_name(name: str, rank: int = 0) -> str:
     """The file of a tracked object. Ranks that have no file of their own use rank 0's."""
     return f"{name}.rank-{rank}.safetensors" if rank else f"{name}.safetensors"
+
+
+def extras_name(name: str) -> str:
+    """The name under which an object's extras are saved. See `extras.py`."""
+    return f"{name}.extras"
+
+
+def scored_name(name: str) -> str:
+    """The name under which an object is saved as it was when it was scored. See `scored.py`."""
+    return f"{name}.scored"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +52,17 @@ class Checkpoint:
             return manifests.read(self.path) == self.manifest
         except DamageError:
             return False
+
+    def has(self, name: str) -> bool:
+        return file_name(name) in self.manifest.files
+
+    def as_scored(self, name: str) -> str:
+        """The name under which the object's state that earned this step's score is saved."""
+        return scored_name(name) if self.has(scored_name(name)) else name
+
+    def scored_files(self) -> list[str]:
+        prefixes = tuple(f"{scored_name(name)}." for name in self.kinds)
+        return [file for file in self.manifest.files if file.startswith(prefixes)]
 
     def has_rank_files(self, name: str) -> bool:
         """Whether any rank other than 0 has a file of its own for an object."""
@@ -67,8 +92,13 @@ class Checkpoint:
         first = self.read(local, verify=verify)
         if not first.is_sharded:
             return [first]
-        others = {self.file_of(name, other) for other in range(self.manifest.ranks)} - {local}
+        of_ranks = (file for file in self.manifest.files if file.startswith(f"{name}.rank-"))
+        others = {file_name(name), *of_ranks} - {local}
         return [first, *(self.read(file, verify=verify) for file in sorted(others))]
+
+    def extras_of(self, name: str) -> TensorFile | None:
+        """Rank 0's extras of an object, if any were saved."""
+        return self.read(file_name(extras_name(name))) if self.has(extras_name(name)) else None
 
     def verify(self) -> None:
         for file in self.manifest.files:

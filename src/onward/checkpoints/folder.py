@@ -1,7 +1,11 @@
 """The `checkpoints` folder of a run: finding the newest, publishing and deleting."""
 
+import contextlib
 import logging
+import os
 import shutil
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from onward import files
@@ -65,6 +69,20 @@ class CheckpointFolder:
             )
         return None
 
+    @contextlib.contextmanager
+    def marked(self) -> Iterator[str]:
+        """For a while, put a mark into the folder, by which other ranks can tell if they see it."""
+        mark = self.folder / f".step-{uuid.uuid4().hex}.mark"
+        with contextlib.suppress(OSError):  # The save itself reports a disk that has failed.
+            mark.mkdir(parents=True)
+        try:
+            yield mark.name
+        finally:
+            shutil.rmtree(mark, ignore_errors=True)
+
+    def has_mark(self, mark: str) -> bool:
+        return os.path.isdir(self.folder / mark)
+
     def write(self, step: int, contents: dict[str, TensorFile]) -> dict[str, FileEntry]:
         """Add files to the draft for `step`, and return their entries for the manifest."""
         draft = self._hidden(step, "partial")
@@ -103,6 +121,11 @@ class CheckpointFolder:
 
     def replace_manifest(self, manifest: Manifest) -> None:
         files.write_text(self.path(manifest.step) / manifests.NAME, manifests.encode(manifest))
+
+    def remove_files(self, step: int, names: list[str]) -> None:
+        """Delete files that the checkpoint's manifest no longer names."""
+        for name in names:
+            (self.path(step) / name).unlink(missing_ok=True)
 
     def rotate(self, keep: int, latest: Manifest) -> None:
         """Delete all checkpoints but the last `keep` and those that the `latest` needs."""

@@ -84,9 +84,15 @@ def _rescale_rate(saved: Any, before: Any, now: Any, changes: list[str]) -> None
 
 def _rescale_paddle_rate(saved: Any, before: Any, now: Any) -> None:
     """The same for one of Paddle's schedulers, which holds the current rate itself."""
+    position = saved["position"]
     if before["base_lr"] != now["base_lr"]:
-        position = saved["position"]
         position["last_lr"] = _scaled(position["last_lr"], before["base_lr"], now["base_lr"])
+    # After a warm-up, the current rate is that of the inner scheduler, which is already rescaled.
+    for name in before.get("inner", {}).keys() & now.get("inner", {}).keys():
+        old, new = (each["inner"][name]["base_lr"] for each in (before, now))
+        rate = saved["inner"][name]["position"]["last_lr"]
+        if old != new and _scaled(position["last_lr"], old, new) == rate:
+            position["last_lr"] = rate
 
 
 def _scaled(rate: Any, old: float, new: float) -> Any:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onward import backends
-from onward.checkpoints import shards
+from onward.checkpoints import held, shards
 
 _PLAIN_TYPES = (type(None), int, float, str, bool, dict, list)
 
@@ -33,7 +33,9 @@ def state_access(obj: Any) -> StateAccess | None:
         return None
     if backend := backends.owner_of(obj):
         ops = backend.training
-        return StateAccess(ops.kind(obj) or "", lambda: ops.state(obj), lambda s: ops.load(obj, s))
+        kind = ops.kind(obj) or ""
+        access = StateAccess(kind, lambda: ops.state(obj), lambda s: ops.load(obj, s))
+        return _with_held_objects(obj, access) if kind == "scheduler" else access
     if isinstance(obj, np.random.Generator):
         bits = obj.bit_generator
         return StateAccess("generator", lambda: bits.state, lambda s: setattr(bits, "state", s))
@@ -43,8 +45,26 @@ def state_access(obj: Any) -> StateAccess | None:
         return StateAccess("generator", obj.getstate, obj.setstate)
     put = getattr(obj, "load_state_dict", None) or getattr(obj, "set_state_dict", None)
     if hasattr(obj, "state_dict") and put:
-        return StateAccess("object", obj.state_dict, put)
+        return _with_held_objects(obj, StateAccess("object", obj.state_dict, put))
     return None
+
+
+def _with_held_objects(obj: Any, access: StateAccess) -> StateAccess:
+    """A scheduler's `state_dict` has all its attributes, with live objects among them."""
+    parts = held.HeldObjects(state_access, skips_optimizers=access.kind == "scheduler")
+
+    def is_scheduler() -> bool:
+        """One that has no base class, such as timm's, is known by the optimizer that it holds."""
+        attributes = getattr(obj, "__dict__", {}).values()
+        return access.kind == "scheduler" or "optimizer" in map(kind_of, attributes)
+
+    def get() -> Any:
+        return parts.described(access.get()) if is_scheduler() else access.get()
+
+    def put(state: Any) -> None:
+        access.put(parts.restored(state, access.get()) if is_scheduler() else state)
+
+    return StateAccess(access.kind, get, put)
 
 
 def kind_of(obj: Any) -> str:
@@ -70,4 +90,5 @@ def weights_of(holder: Any) -> list[Any]:
 def identity_of(tensor: Any) -> Any:
     """A hashable value that is equal for two tensors if they are the same memory."""
     ops: Any = backends.tensors_of(tensor)
-    return ops.identity(shards.local_shard(tensor))
+    parts = ops.to_parts(tensor)
+    return ops.identity(parts["values"] if parts else shards.local_shard(tensor))

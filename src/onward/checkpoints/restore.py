@@ -49,7 +49,9 @@ class Restore:
         backend = backends.owner_of(root)
         ops = backend.tensors if backend else backends.current_tensors()
         state = shards.state_of(self._files, ops, copy=copy, device=device if copy else None)
-        if self._value(root, Inner(state) if state_access(root) else state, name) is not root:
+        if state is None:
+            _warn_of_nothing_saved(name)
+        elif self._value(root, Inner(state) if state_access(root) else state, name) is not root:
             raise CheckpointError(
                 f"`{name}` is {_described(root)}, but the checkpoint has {_described(state)} "
                 "under that name. Track each object under the name that it was saved with."
@@ -57,9 +59,7 @@ class Restore:
 
     def _value(self, live: Any, saved: Any, name: str) -> Any:
         """`live` with the saved content if it can take that content, or else its replacement."""
-        if isinstance(saved, shards.ShardedTensor) or (
-            self._is_sharded and backends.tensors_of(saved)
-        ):
+        if isinstance(saved, shards.ShardedTensor) or (self._is_sharded and shards.is_dense(saved)):
             saved = shards.fitted(saved, live)
         if isinstance(saved, Inner):
             self._object(live, saved.state, name)
@@ -78,6 +78,8 @@ class Restore:
 
     def _tensor(self, live: Any, saved: Any, ops: Tensors) -> Any:
         if (tuple(live.shape), ops.dtype(live)) != (tuple(saved.shape), ops.dtype(saved)):
+            return saved
+        if ops.is_dense(live) != ops.is_dense(saved):
             return saved
         # Two entries may share memory now although they were apart when they were saved, such as
         # a model and `best = model.state_dict()`. A write to one would overwrite the other.
@@ -114,12 +116,17 @@ class Restore:
                 f"The checkpoint has the state of an object at `{name}`, but the script has no "
                 "such object there. Make that object before `track`."
             )
+        if state is None:
+            _warn_of_nothing_saved(name)
+            return
         if access.kind == "model":
             _check_model_fits(obj, access.get(), state, name)
+        # Format 1 has only the plain `state_dict` of a wrapper around an optimizer.
+        is_plain = not isinstance(state, dict) or hyperparameters.KEY not in state
         try:
-            if access.kind == "optimizer":
+            if access.kind == "optimizer" and not is_plain:
                 gradients.put_back(obj, state)
-            if access.kind in ("optimizer", "scheduler"):
+            if access.kind in ("optimizer", "scheduler") and not is_plain:
                 declared = hyperparameters.declared(obj, access.get, self._declared)
                 for change in hyperparameters.carry_over(state, declared):
                     logger.info("`%s`: %s", name, change)
@@ -136,6 +143,10 @@ class Restore:
         if self._is_sharded or self._was_sharded:
             return shards.all_fitted(state, access.get(), copy=access.kind != "model")
         return state
+
+
+def _warn_of_nothing_saved(name: str) -> None:
+    logger.warning("The checkpoint has no state for `%s`, which is left as it is.", name)
 
 
 def _check_model_fits(model: Any, live: Mapping[str, Any], saved: Any, name: str) -> None:

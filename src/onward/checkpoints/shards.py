@@ -6,7 +6,7 @@ region that each rank needs, so the number of ranks may differ from that of the 
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,10 +54,13 @@ def state_of(records: list[TensorFile], ops: Tensors, *, copy: bool, device: Any
 
 
 def whole_arrays(records: list[TensorFile]) -> dict[str, tuple[str, Array]]:
-    """The type and the whole array of each of a model's tensors, by name. It needs no framework."""
+    """The type and the whole array of each of a model's tensors, by name. It needs no framework.
+
+    A sparse tensor gives its parts, under names such as `adjacency.indices`.
+    """
     tree, parts = _tree_and_parts(records)
     found = {}
-    for name, node in next(iter(tree.values())):
+    for name, node in _entries(tree):
         if isinstance(node, dict) and "tensor" in node:
             dtype, array = records[0].tensors[node["tensor"]]
             if "offset" in node:
@@ -66,6 +69,15 @@ def whole_arrays(records: list[TensorFile]) -> dict[str, tuple[str, Array]]:
                 array = sharded.region([0] * array.ndim, shape)
             found[name] = dtype, array
     return found
+
+
+def _entries(mapping: Any) -> Iterator[tuple[str, Any]]:
+    """The name and the node of each entry of a mapping's node, and of its sparse tensors' parts."""
+    for name, node in next(iter(mapping.values())) if mapping else ():
+        if isinstance(node, dict) and "sparse" in node:
+            yield from ((f"{name}.{part}", inner) for part, inner in _entries(node["sparse"]))
+        else:
+            yield name, node
 
 
 def _tree_and_parts(records: list[TensorFile]) -> tuple[Any, dict[int, Parts]]:
@@ -98,6 +110,10 @@ def is_sharded(value: Any) -> bool:
     return bool((ops := backends.tensors_of(value)) and ops.shard(value))
 
 
+def is_dense(value: Any) -> bool:
+    return bool((ops := backends.tensors_of(value)) and ops.is_dense(value))
+
+
 def local_shard(tensor: Any) -> Any:
     """This rank's shard, or the tensor itself if it is whole."""
     ops: Any = backends.tensors_of(tensor)
@@ -126,9 +142,7 @@ def all_fitted(state: Any, like: Any, *, copy: bool) -> Any:
     tensors of that subtree follow it, as an optimizer's moments follow their parameter. With
     `copy`, the other tensors are replaced by copies.
     """
-    if isinstance(state, ShardedTensor) or (
-        backends.tensors_of(state) and (copy or is_sharded(like))
-    ):
+    if isinstance(state, ShardedTensor) or (is_dense(state) and (copy or is_sharded(like))):
         return fitted(state, like)
     if isinstance(state, dict | list):
         for key in list(state) if isinstance(state, dict) else range(len(state)):

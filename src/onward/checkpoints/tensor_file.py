@@ -7,6 +7,7 @@ import itertools
 import json
 import mmap
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +33,17 @@ _CODES = {
     "BF16": "bfloat16",
     "C64": "complex64",
     "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _NATIVE = frozenset(_CODES.values())
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit.
+LONGEST_TREE = _LONGEST_HEADER // 2
 _PIECE = 1 << 24  # Bytes that are hashed at a time. Stored checksums depend on this.
 _THREADS = min(8, os.cpu_count() or 1)
 
@@ -48,7 +53,7 @@ class TensorFile:
     """State on the host: the tree as JSON, and each tensor's type and values."""
 
     tree: str
-    tensors: dict[str, tuple[str, Array]]
+    tensors: Mapping[str, tuple[str, Array]]
     stored_checksum: str | None = None  # From the header, if this was read from an onward file.
 
     @classmethod
@@ -59,15 +64,12 @@ class TensorFile:
     @classmethod
     def of_flat(cls, tree: Any, tensors: dict[str, Any]) -> "TensorFile":
         """The same from a tree and its tensors, as `flatten` gives them."""
-        hosted = {}
-        for key, tensor in tensors.items():
-            ops: Any = backends.tensors_of(tensor)
-            array = ops.to_numpy(tensor)
-            if not array.dtype.isnative:
-                array = array.astype(array.dtype.newbyteorder("="))
-            dtype = backends.arrays.dtype(array) if ops is backends.arrays else ops.dtype(tensor)
-            hosted[key] = dtype, array if array.flags.c_contiguous else array.copy(order="C")
-        return cls(json.dumps(tree, separators=(",", ":")), hosted)
+        return cls(as_json(tree), dict(_OnDemand(tensors)))
+
+    @classmethod
+    def viewing(cls, tree: Any, tensors: dict[str, Any]) -> "TensorFile":
+        """The same, to hash or to check right away. It reads the live tensors one at a time."""
+        return cls(as_json(tree), _OnDemand(tensors))
 
     @functools.cached_property
     def checksum(self) -> str:
@@ -110,7 +112,7 @@ class TensorFile:
                 dtype=dtype, shape=array.shape, data_ptr=array.ctypes.data, data_len=array.nbytes
             )
         head = json.dumps({"format": FORMAT, "checksum": self.checksum, "types": as_bytes})
-        if len(self.tree) > _LONGEST_HEADER // 2:
+        if len(self.tree) > LONGEST_TREE:
             raise CheckpointError(
                 f"The state for {path.name} has over 50 MB of plain values, too much for a "
                 "safetensors header. Keep long lists as arrays or tensors."
@@ -148,21 +150,73 @@ def has_shards(tree: str) -> bool:
     return '","offset":[' in tree  # A saved string cannot match, because its quotes are escaped.
 
 
-def _checksum(tree: str, tensors: dict[str, tuple[str, Array]]) -> str:
-    """A hash of the tree, and of each tensor's name, type, shape and bytes."""
-    ordered = sorted(tensors.items())
-    layout = [(key, dtype, array.shape) for key, (dtype, array) in ordered]
-    whole = xxhash.xxh3_64((tree + json.dumps(layout)).encode())
-    flats = [_bytes(array) for _, (_, array) in ordered]
+def as_json(tree: Any) -> str:
+    return json.dumps(tree, separators=(",", ":"))
+
+
+def _on_host(tensor: Any) -> tuple[str, Array]:
+    """A tensor's type, and its values as a file holds them. They are copied only if need be."""
+    ops: Any = backends.tensors_of(tensor)
+    array = ops.to_numpy(tensor)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    dtype = backends.arrays.dtype(array) if ops is backends.arrays else ops.dtype(tensor)
+    return dtype, array if array.flags.c_contiguous else array.copy(order="C")
+
+
+class _OnDemand(Mapping[str, tuple[str, Array]]):
+    """Live tensors as a `TensorFile` holds them. Each leaves its device only when it is read."""
+
+    def __init__(self, tensors: dict[str, Any]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, key: str) -> tuple[str, Array]:
+        return _on_host(self._tensors[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+def checksum_of(tree: Any, tensors: dict[str, Any]) -> str:
+    """The checksum that `TensorFile.of_flat` would give, without a copy of the whole state."""
+    return TensorFile.viewing(tree, tensors).checksum
+
+
+def _checksum(tree: str, tensors: Mapping[str, tuple[str, Array]]) -> str:
+    """A hash of the tree, and of each tensor's name, type, shape and bytes.
+
+    Tensors are read only until each thread has a piece to hash, since reading may copy them.
+    """
+    layout, digests, waiting, size = [], [], [], 0
+    for key in sorted(tensors):
+        dtype, array = tensors[key]
+        layout.append((key, dtype, array.shape))
+        waiting.append(_bytes(array))
+        size += array.nbytes
+        if size >= _PIECE * _THREADS:
+            digests.append(_shared_out(waiting))
+            waiting, size = [], 0
+    head = (tree + json.dumps(layout)).encode()
+    return xxhash.xxh3_64_hexdigest(b"".join((head, *digests, _shared_out(waiting))))
+
+
+def _shared_out(flats: list[Any]) -> bytes:
+    """The digests of all pieces. Each is hashed alone, so the number of threads does not matter."""
     pieces = [flat[at : at + _PIECE] for flat in flats for at in range(0, len(flat), _PIECE)]
-    # Each piece is hashed separately, so the result does not depend on the number of threads.
-    # The calling thread takes the first share.
     shares = min(_THREADS, sum(map(len, pieces)) // _PIECE + 1)
+    if shares == 1:
+        return _digests(pieces)
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:  # xxhash releases the GIL.
         ends = [len(pieces) * share // shares for share in range(shares + 1)]
         rest = [pool.submit(_digests, pieces[a:b]) for a, b in itertools.pairwise(ends[1:])]
-        whole.update(_digests(pieces[: ends[1]]) + b"".join(each.result() for each in rest))
-    return whole.hexdigest()
+        # The calling thread takes the first share.
+        return _digests(pieces[: ends[1]]) + b"".join(each.result() for each in rest)
 
 
 def _digests(pieces: list[Any]) -> bytes:

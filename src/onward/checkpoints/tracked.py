@@ -3,17 +3,17 @@
 import collections
 import copy
 import functools
-import json
 from collections.abc import Iterable
 from typing import Any
 
 from onward import backends
 from onward.checkpoints import gradients, hyperparameters, shards
-from onward.checkpoints.kinds import kind_of, members, state_access, weights_of
+from onward.checkpoints.extras import Extras
+from onward.checkpoints.kinds import StateAccess, kind_of, members, state_access, weights_of
 from onward.checkpoints.restore import Restore
-from onward.checkpoints.tensor_file import TensorFile, has_shards
-from onward.checkpoints.tree import Inner, flatten
-from onward.errors import CheckpointError
+from onward.checkpoints.tensor_file import LONGEST_TREE, TensorFile, as_json, has_shards
+from onward.checkpoints.tree import MAX_DEPTH, Flat, Inner, Unreadable, flatten
+from onward.errors import CheckpointError, OnwardError
 
 _MUTABLE_CONTAINERS = (dict, list, set, collections.deque)
 
@@ -34,6 +34,7 @@ class Tracked:
                 "in a dict and track that dict, or give it `state_dict` and `load_state_dict`."
             )
         self.name, self.obj, self.kind = name, obj, kind_of(obj)
+        self.extras = Extras(name, obj)
         self._declared = {} if declared is None else declared
 
     @functools.cached_property
@@ -43,42 +44,89 @@ class Tracked:
         # A new optimizer has no state yet, but its state will be sharded if its parameters are.
         if any(shards.is_sharded(p) for holder in holders for p in weights_of(holder)):
             return True
-        return self.kind != "model" and has_shards(
-            json.dumps(self.flat()[0], separators=(",", ":"))
-        )
+        return self.kind != "model" and has_shards(as_json(self.storable()[0]))
 
-    def flat(self) -> tuple[Any, dict[str, Any]]:
+    def flat(self) -> Flat:
         """The state as a JSON tree, and the live tensors that the tree names.
 
         Raises:
             CheckpointError: If the state cannot be stored.
         """
-        try:
-            state = self._state_of(self.obj)
-        except RecursionError:
-            raise CheckpointError(
-                f"`{self.name}` holds itself, so it cannot be stored. Remove the cycle."
-            ) from None
-        return flatten(state.state if isinstance(state, Inner) else state, self.name)
+        refusals: list[str] = []
+        flat = self._flat(refusals)
+        if refusals:
+            raise CheckpointError(refusals[0])
+        return flat
 
-    def _state_of(self, obj: Any) -> Any:
+    def storable(self) -> Flat:
+        """The same, with None in place of whatever cannot be stored."""
+        return self._flat([])
+
+    def storable_extras(self) -> Flat:
+        """The same for what the `state_dict` leaves out. The tree is None if there is nothing."""
+        return self._flattened(self.extras.state(), [])
+
+    def refusal(self) -> str | None:
+        """Why some of the state cannot be stored, or None if all can. This reads no tensor."""
+        refusals: list[str] = []
+        self._flat(refusals, with_gradients=False)
+        self._flattened(self.extras.candidates(), refusals)
+        return next(iter(refusals), None)
+
+    def _flat(self, refusals: list[str], *, with_gradients: bool = True) -> Flat:
+        state = self._state_of(self.obj, (), with_gradients)
+        return self._flattened(state.state if isinstance(state, Inner) else state, refusals)
+
+    def _flattened(self, state: Any, refusals: list[str]) -> Flat:
+        tree, tensors = flatten(state, self.name, refusals)
+        if len(as_json(tree)) <= LONGEST_TREE:
+            return tree, tensors
+        refusals.append(
+            f"`{self.name}` has over 50 MB of plain values, too much for a safetensors header. "
+            "Keep long lists as arrays or tensors."
+        )
+        return None, {}
+
+    def _state_of(self, obj: Any, ancestors: tuple[int, ...], with_gradients: bool) -> Any:
+        """`ancestors` has the `id` of each container that `obj` lies in."""
         if access := state_access(obj):
+            return Inner(self._read(obj, access, with_gradients))
+        if not isinstance(obj, dict) and type(obj) not in (list, tuple):
+            return obj
+        if id(obj) in ancestors or len(ancestors) > MAX_DEPTH:
+            return Unreadable(
+                f"holds itself, or is nested more than {MAX_DEPTH} deep, so it cannot be stored. "
+                "Remove the cycle."
+            )
+        ancestors = (*ancestors, id(obj))
+        if not isinstance(obj, dict):
+            return type(obj)(self._state_of(item, ancestors, with_gradients) for item in obj)
+        states = copy.copy(obj)  # This keeps the dict's class, and a defaultdict's factory.
+        for key, item in obj.items():
+            states[key] = self._state_of(item, ancestors, with_gradients)
+        return states
+
+    def _read(self, obj: Any, access: StateAccess, with_gradients: bool) -> Any:
+        try:
             state = access.get()
             if access.kind in ("optimizer", "scheduler"):
                 declared = hyperparameters.declared(obj, access.get, self._declared)
                 state = {**state, hyperparameters.KEY: declared}
-            if access.kind == "optimizer":
+            if access.kind == "optimizer" and with_gradients:
                 state |= gradients.left_in(obj)
-            return Inner(state)
-        if isinstance(obj, dict):
-            states = copy.copy(obj)  # This keeps the dict's class, and a defaultdict's factory.
-            for key, item in obj.items():
-                states[key] = self._state_of(item)
-            return states
-        return type(obj)(map(self._state_of, obj)) if type(obj) in (list, tuple) else obj
+        except Exception as error:  # The script's own code must not cost the other objects' save.
+            cause = (
+                error if isinstance(error, OnwardError) else f"Its `state_dict` raised {error!r}."
+            )
+            return Unreadable(f"cannot be stored. {cause}")
+        return state
 
     def restore(
-        self, records: list[TensorFile], device: Any = None, others: Iterable[Any] = ()
+        self,
+        records: list[TensorFile],
+        device: Any = None,
+        others: Iterable[Any] = (),
+        extras: TensorFile | None = None,
     ) -> None:
         """Put the saved state back into the object, in place.
 
@@ -89,10 +137,19 @@ class Tracked:
             records: The object's file, followed by the other ranks' files if it is sharded.
             device: Where to put new tensors that were on a device when they were saved.
             others: The `identity_of` each tensor that another tracked object holds too.
+            extras: The file of the object's extras, if the checkpoint has one.
 
         Raises:
             CheckpointError: If the saved state does not fit the object.
         """
-        Restore(
+        restore = Restore(
             self.obj, records, is_sharded=self.is_sharded, declared=self._declared, shared=others
-        ).run(self.name, device)
+        )
+        saved_extras = self.extras.read(extras, device)
+        self.extras.restore_buffers(saved_extras)
+        try:
+            restore.run(self.name, device)
+        except CheckpointError:
+            self.extras.undo()
+            raise
+        self.extras.restore_metrics(saved_extras)

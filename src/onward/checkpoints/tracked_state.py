@@ -1,17 +1,18 @@
 """`TrackedState`: all the objects that a run saves, and restoring them on every rank."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from onward import backends
 from onward.checkpoints import gradients, groups
-from onward.checkpoints.checkpoint import Checkpoint
+from onward.checkpoints.checkpoint import Checkpoint, extras_name
 from onward.checkpoints.finite import not_finite
 from onward.checkpoints.kinds import identity_of, members, weights_of
 from onward.checkpoints.modes import Modes
-from onward.checkpoints.tensor_file import TensorFile
+from onward.checkpoints.tensor_file import TensorFile, checksum_of
 from onward.checkpoints.tracked import Tracked
 from onward.dist import collectives, world
 from onward.dist.replicas import Replicas
@@ -43,8 +44,8 @@ class TrackedState:
         self._at_loop_start: dict[str, _AtLoopStart] = {}
         self._replaced_models: list[Any] = []  # Their names went to other objects since a loop.
         self._optimized: list[Any] = []  # The parameters that the last loop's optimizers had.
-        self._disk_is_shared = all(
-            collectives.gather(checkpoint is None or checkpoint.is_on_this_machine())
+        self._all_see_checkpoints = all(
+            collectives.gather(checkpoint is not None and checkpoint.is_on_this_machine())
         )
 
     def add(self, name: str, obj: Any) -> Tracked:
@@ -58,9 +59,21 @@ class TrackedState:
         if name in self.objects:
             self._replaced_models += members(self.objects[name].obj, "model")
         tracked = Tracked(name, obj, self._declared)
-        tracked.flat()  # State that cannot be stored is refused here, not at the first save.
+        # State that cannot be stored is refused here, not at the first save.
+        tracked.flat()
+        if name in self.objects and self.objects[name].obj is obj:
+            return self.objects[name]  # It knows which buffers have changed since the first time.
+        tracked.extras.note_buffers()
         self.objects[name] = tracked
         return tracked
+
+    def unstorable(self) -> dict[str, str]:
+        """For each object that a save would store only in part, a message that says why.
+
+        This copies no tensor, and no other rank needs to call.
+        """
+        refusals = {name: tracked.refusal() for name, tracked in self.objects.items()}
+        return {name: refusal for name, refusal in refusals.items() if refusal}
 
     def _by_name(self) -> dict[str, Any]:
         return {name: tracked.obj for name, tracked in self.objects.items()}
@@ -73,13 +86,11 @@ class TrackedState:
         """The parallel models and the tracked ones."""
         return [*(self._replicas.models if self._replicas else ()), *self.of_kind("model")]
 
-    def is_replicated(self, tracked: Tracked) -> bool:
-        """Whether an object is the same on all ranks because their gradients are."""
-        if tracked.kind != "model":
-            return tracked.kind == "optimizer"
-        models = self._replicas.models if self._replicas else ()
-        synced = {id(p) for model in models for p in weights_of(model)}
-        return bool(synced) and synced.issuperset(map(id, weights_of(tracked.obj)))
+    def scored(self) -> list[str]:
+        """The objects that decide a score: the models, or without any, all that do not optimize."""
+        models = [name for name, obj in self._by_name().items() if list(members(obj, "model"))]
+        others = [n for n, t in self.objects.items() if t.kind not in ("optimizer", "scheduler")]
+        return models or others
 
     def forget_weights(self, name: str) -> None:
         """The name holds a new object, whose weights `watch_weights` has yet to see."""
@@ -120,22 +131,28 @@ class TrackedState:
     def restore(self, name: str, checkpoint: Checkpoint) -> None:
         """Give one object its state in the checkpoint. All ranks must call."""
         tracked = self.objects[name]
-        if checkpoint.kinds[name] != tracked.kind:
+        # Format 1 took a wrapper around an optimizer for an ordinary object.
+        was_wrapper = (checkpoint.kinds[name], tracked.kind) == ("object", "optimizer")
+        if checkpoint.kinds[name] != tracked.kind and not was_wrapper:
             raise CheckpointError(
                 f"`{name}` is tracked as {tracked.kind}, and was saved as "
                 f"{checkpoint.kinds[name]}. Track each object under the name that it had."
             )
-        tracked.restore(self._read(name, checkpoint), self._accelerator, self._aliases_in(tracked))
+        records, extras = self._read(name, checkpoint), None
+        if checkpoint.has(extras_name(name)):
+            [extras] = self._read(extras_name(name), checkpoint)
+        tracked.restore(records, self._accelerator, self._aliases_in(tracked), extras)
 
     def _read(self, name: str, checkpoint: Checkpoint) -> list[TensorFile]:
         """The files are not verified again, since rank 0 did that a moment ago."""
-        if self._disk_is_shared:
+        if self._all_see_checkpoints:
             return checkpoint.files_of(name, _saved_rank(checkpoint), verify=False)
-        wanted = {checkpoint.file_of(name, rank) for rank in range(world.world_size())}
-        sent = collectives.decided_by_main(
-            lambda: {file: checkpoint.read(file, verify=False) for file in wanted}
-        )
-        local = sent[checkpoint.file_of(name, _saved_rank(checkpoint))]
+        local_file = checkpoint.file_of(name, _saved_rank(checkpoint))
+        for file in sorted(set(collectives.gather(local_file))):  # One at a time, to save memory.
+            read = functools.partial(checkpoint.read, file, verify=False)
+            content = collectives.decided_by_main(read)
+            if file == local_file:
+                local = content
         if local.is_sharded:
             raise CheckpointError("A sharded checkpoint needs a disk that all ranks share.")
         return [local]
@@ -173,20 +190,35 @@ class TrackedState:
 
     def differing_from(self, checkpoint: Checkpoint) -> list[str]:
         """The objects that on some rank are not as in the checkpoint. All ranks must call."""
-        rank = _saved_rank(checkpoint)
         local = [
             name
             for name, tracked in self.objects.items()
-            if name not in checkpoint.kinds
-            or TensorFile.of_flat(*tracked.flat()).checksum != checkpoint.checksum(name, rank)
+            if _state_differs(tracked, checkpoint) or _extras_differ(tracked, checkpoint)
         ]
         return sorted({name for names in collectives.gather(local) for name in names})
 
     def has_weights_of(self, checkpoint: Checkpoint) -> bool:
-        """Whether a score that is taken now is the checkpoint's score. All ranks must call."""
-        models = [name for name, obj in self._by_name().items() if list(members(obj, "model"))]
-        others = [n for n, t in self.objects.items() if t.kind not in ("optimizer", "scheduler")]
-        return set(self.differing_from(checkpoint)).isdisjoint(models or others)
+        """Whether a score that is taken now is the checkpoint's score. All ranks must call.
+
+        Extras do not count, because the evaluation itself may update a metric or fill a cache.
+        """
+        differs = any(_state_differs(self.objects[name], checkpoint) for name in self.scored())
+        return not any(collectives.gather(differs))
+
+
+def _state_differs(tracked: Tracked, checkpoint: Checkpoint) -> bool:
+    if tracked.name not in checkpoint.kinds:
+        return True
+    saved = checkpoint.checksum(tracked.name, _saved_rank(checkpoint))
+    return checksum_of(*tracked.storable()) != saved
+
+
+def _extras_differ(tracked: Tracked, checkpoint: Checkpoint) -> bool:
+    name = extras_name(tracked.name)
+    if not checkpoint.has(name):  # Then a restore could only take back another checkpoint's.
+        return tracked.extras.has_restored_buffers
+    saved = checkpoint.checksum(name, _saved_rank(checkpoint))
+    return checksum_of(*tracked.storable_extras()) != saved
 
 
 def _saved_rank(checkpoint: Checkpoint) -> int:
@@ -195,7 +227,7 @@ def _saved_rank(checkpoint: Checkpoint) -> int:
 
 
 def _identities(tracked: Tracked) -> set[Any]:
-    return set(map(identity_of, tracked.flat()[1].values()))
+    return set(map(identity_of, tracked.storable()[1].values()))
 
 
 def weights_in(tracked: Tracked) -> TensorFile:
@@ -204,7 +236,7 @@ def weights_in(tracked: Tracked) -> TensorFile:
     for model in members(tracked.obj, "model"):
         buffers = backends.owner_of_model(model, "track").training.buffers(model)
         wanted |= set(map(identity_of, weights_of(model))) - set(map(identity_of, buffers))
-    tensors = tracked.flat()[1] if wanted else {}
+    tensors = tracked.storable()[1] if wanted else {}
     # An empty tensor has no memory to be identified by.
     weights = {k: x for k, x in tensors.items() if 0 not in x.shape and identity_of(x) in wanted}
-    return TensorFile.of_flat(None, weights)
+    return TensorFile.viewing(None, weights)

@@ -20,6 +20,8 @@ from onward.errors import CheckpointError
 
 MAX_DEPTH = 100
 
+Flat = tuple[Any, dict[str, Any]]  # A JSON tree, and the tensors that it names.
+
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 _MAPPINGS: dict[str, Any] = {
     "dict": dict,
@@ -36,24 +38,45 @@ class Inner:
     state: Any
 
 
-def flatten(state: Any, name: str) -> tuple[Any, dict[str, Any]]:
-    """The JSON tree, and the tensors that it names. Tied tensors are included once."""
-    flattener = _Flattener(name)
+@dataclasses.dataclass
+class Unreadable:
+    """Stands for a state that could not be read, for `flatten` to refuse."""
+
+    problem: str  # It continues a sentence that begins with the state's name.
+
+
+def flatten(state: Any, name: str, refusals: list[str] | None = None) -> Flat:
+    """The JSON tree, and the tensors that it names. Tied tensors are included once.
+
+    A value that cannot be stored is an error. If a list of `refusals` is given, the error's message
+    is added to that list instead, and the value is stored as None.
+    """
+    flattener = _Flattener(name, refusals)
     return flattener.node(state, ()), flattener.tensors
 
 
 class _Flattener:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, refusals: list[str] | None) -> None:
         self.tensors: dict[str, Any] = {}
-        self._name = name
+        self._name, self._refusals = name, refusals
         self._keys: dict[Any, str] = {}  # Each tensor's key, by the identity of its memory.
+        self._ancestors: set[int] = set()  # The `id` of each container around the current value.
 
-    def _refusal(self, path: tuple[Any, ...], what: str) -> CheckpointError:
-        return CheckpointError(
-            f"`{'.'.join(map(str, (self._name, *path[:8])))}` is {what}, which cannot be stored "
-            "without pickle. Store tensors, arrays, numbers, text, and dicts, lists or tuples of "
-            "them, or give the object that holds it `state_dict` and `load_state_dict`."
+    def _report(self, path: tuple[Any, ...], problem: str) -> None:
+        message = f"`{'.'.join(map(str, (self._name, *path[:8])))}` {problem}"
+        if self._refusals is None:
+            raise CheckpointError(message) from None
+        self._refusals.append(message)
+
+    def _refuse(self, path: tuple[Any, ...], what: str) -> Any:
+        """Raise, or else note the refusal and return the node that takes the value's place."""
+        self._report(
+            path,
+            f"is {what}, which cannot be stored without pickle. Store tensors, arrays, numbers, "
+            "text, and dicts, lists or tuples of them, or give the object that holds it "
+            "`state_dict` and `load_state_dict`.",
         )
+        return None
 
     def node(self, value: Any, path: tuple[Any, ...]) -> Any:
         kind = type(value)
@@ -62,18 +85,27 @@ class _Flattener:
         if kind is float:
             return value if math.isfinite(value) else {"float": repr(value)}
         if ops := backends.tensors_of(value):
-            return self._tensor(value, ops, path)
-        if len(path) > MAX_DEPTH:
-            raise self._refusal(path, f"nested more than {MAX_DEPTH} deep, or holds itself")
+            parts = ops.to_parts(value)
+            return self._sparse(parts, path) if parts else self._tensor(value, ops, path)
+        if len(path) > MAX_DEPTH or id(value) in self._ancestors:
+            return self._refuse(path, f"nested more than {MAX_DEPTH} deep, or holds itself")
+        if not isinstance(value, Mapping | list | tuple | set | frozenset | collections.deque):
+            return self._other(value, path)
+        self._ancestors.add(id(value))
         if isinstance(value, Mapping):
-            return self._mapping(value, path)
-        if isinstance(value, list | tuple | set | frozenset | collections.deque):
-            return self._collection(value, path)
-        return self._other(value, path)
+            node = self._mapping(value, path)
+        else:
+            node = self._collection(value, path)
+        self._ancestors.remove(id(value))
+        return node
+
+    def _sparse(self, parts: dict[str, Any], path: tuple[Any, ...]) -> Any:
+        node = self._mapping(parts, path)
+        return None if any(part is None for _, part in node["dict"]) else {"sparse": node}
 
     def _collection(self, value: Any, path: tuple[Any, ...]) -> Any:
         if hasattr(value, "_fields"):
-            raise self._refusal(path, f"the named tuple {type(value).__name__}")
+            return self._refuse(path, f"the named tuple {type(value).__name__}")
         members = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
         items = [self.node(item, (*path, i)) for i, item in enumerate(members)]
         if isinstance(value, collections.deque):
@@ -84,7 +116,8 @@ class _Flattener:
     def _other(self, value: Any, path: tuple[Any, ...]) -> Any:
         kind = type(value)
         if isinstance(value, np.generic):
-            return {"scalar": self.node(np.asarray(value), path)}
+            array = self.node(np.asarray(value), path)
+            return array and {"scalar": array}
         if kind is bytes:
             return {"bytes": self.node(np.frombuffer(value, np.uint8), path)}
         if kind is complex:
@@ -93,7 +126,10 @@ class _Flattener:
             return {"path": str(value)}
         if kind is Inner:
             return {"inner": self.node(value.state, path)}
-        raise self._refusal(path, f"a {kind.__name__}")
+        if kind is Unreadable:
+            self._report(path, value.problem)
+            return None
+        return self._refuse(path, f"a {kind.__name__}")
 
     def _mapping(self, mapping: Mapping[Any, Any], path: tuple[Any, ...]) -> Any:
         pairs = [[self.node(k, path), self.node(v, (*path, k))] for k, v in mapping.items()]
@@ -101,7 +137,7 @@ class _Flattener:
             if mapping.default_factory in _FACTORIES.values():
                 return {"defaults": pairs, "factory": mapping.default_factory.__name__}
             if path:  # A tracked dict itself is restored in place, and keeps its factory.
-                raise self._refusal(path, "a defaultdict with a custom factory")
+                self._refuse(path, "a defaultdict with a custom factory")
         return {
             next((tag for tag, kind in _MAPPINGS.items() if type(mapping) is kind), "dict"): pairs
         }
@@ -112,7 +148,7 @@ class _Flattener:
             value, offset = ops.shard(whole) or (whole, None)
             identity = ops.NAME, ops.identity(value)
         except TypeError as error:
-            raise self._refusal(path, str(error)) from None
+            return self._refuse(path, str(error))
         if identity not in self._keys:
             key = ".".join(map(str, path)).encode(errors="backslashreplace").decode() or "value"
             while key in self.tensors or key == "__metadata__":
@@ -152,6 +188,16 @@ def unflatten(tree: Any, leaf: Callable[[dict[str, Any]], Any]) -> Any:
     return value(tree)
 
 
+def _sparse_tensor(parts: dict[str, Any]) -> Any:
+    ops: Any = backends.tensors_of(parts["values"])
+    try:
+        return ops.from_parts(parts)
+    except (ValueError, KeyError) as error:
+        raise CheckpointError(
+            f"A saved sparse tensor is not valid: {error}. Use an earlier checkpoint or file."
+        ) from None
+
+
 _MAKERS: dict[str, Callable[[Any], Any]] = {
     **_COLLECTIONS,
     "float": float,
@@ -160,4 +206,5 @@ _MAKERS: dict[str, Callable[[Any], Any]] = {
     "scalar": lambda array: array[()],
     "bytes": lambda array: array.tobytes(),
     "inner": Inner,
+    "sparse": _sparse_tensor,
 }

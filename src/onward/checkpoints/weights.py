@@ -31,7 +31,8 @@ class Weights:
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> "Weights":
         names = [name for name, kind in checkpoint.kinds.items() if kind == "model"]
-        return cls(checkpoint.path, {name: checkpoint.files_of(name) for name in names})
+        records = {name: checkpoint.files_of(checkpoint.as_scored(name)) for name in names}
+        return cls(checkpoint.path, records)
 
     @classmethod
     def of_file(cls, path: Path) -> "Weights":
@@ -103,6 +104,8 @@ def _read_file(path: Path) -> TensorFile:
             f"{path} holds no mapping from names to tensors. It has {keys}. "
             "Save the model's `state_dict` in a file of its own."
         )
+    if not all(map(shards.is_dense, tensors.values())):
+        return TensorFile.of(tensors, path.name)
     record = TensorFile.of_flat({"dict": [[key, {"tensor": key}] for key in tensors]}, tensors)
     if path.suffix.lower() != ".pdparams":
         return record

@@ -1,22 +1,23 @@
 """`CheckpointWriter`: a quick copy between two steps, and the writing in the background."""
 
 import copy
+import functools
 import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import msgspec
 
 from onward import files
 from onward.checkpoints import retention
-from onward.checkpoints.checkpoint import Checkpoint, file_name
+from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.finite import not_finite
 from onward.checkpoints.folder import CheckpointFolder
 from onward.checkpoints.manifest import BestScore, FileEntry, Manifest, SavedPosition
-from onward.checkpoints.snapshot import Snapshots
+from onward.checkpoints.rank_files import Content, RankFiles
+from onward.checkpoints.scored import ScoredWeights
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tracked_state import TrackedState
 from onward.config.settings import BestRule, Settings
@@ -40,13 +41,6 @@ class RunFolder(Protocol):
         """The latest checkpoint has turned out to be the best."""
 
 
-class _Copy(NamedTuple):
-    """A tracked object as it was at the save."""
-
-    name: str
-    content: Callable[[], TensorFile]
-
-
 class CheckpointWriter:
     """Owns the writing thread and its buffers, and knows the latest and the best checkpoint."""
 
@@ -66,11 +60,27 @@ class CheckpointWriter:
         self.longest_write = 0.0  # In seconds.
         self._folder, self._run_folder, self._tracked = folder, run_folder, tracked
         self._store, self._keep = store, settings.keep
-        self._snapshots = Snapshots()
+        self._rank_files, self._scored = RankFiles(folder), ScoredWeights(tracked)
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None  # Of the thread, for `wait` to raise.
         self._abandoned = threading.Event()
         self._save_numbers = itertools.count(1)
+
+    def note_scored(self, step: int, score: float | None) -> None:
+        """The weights have just been scored, and may change before the step ends.
+
+        This uses no collective. All ranks must call with a known score, but any may without one.
+
+        Args:
+            step: The number that a checkpoint at the end of the current step will have.
+            score: The value that the rule for the best checkpoint names, or None if it is not
+                known yet. The weights are copied unless this is known not to beat the best.
+        """
+        if self.rule is None:
+            return
+        rows = [{"step": step, self.rule[1]: score}]
+        if score is None or retention.new_best(self.rule, self.best, rows, step):
+            self._scored.note(step, shards_only=score is not None and not world.is_main())
 
     def consider_score(self, rows: list[dict[str, Any]], step: int) -> bool:
         """Whether the `rows` make `step` the best so far. If so, the caller must save it."""
@@ -87,9 +97,15 @@ class CheckpointWriter:
             return  # The score belongs to weights that no checkpoint has.
         self.best = best
         if world.is_main():
-            manifest = msgspec.structs.replace(latest.manifest, best=best)
+            outdated = latest.scored_files()  # The new score is that of the step's last weights.
+            kept = {
+                file: each for file, each in latest.manifest.files.items() if file not in outdated
+            }
+            manifest = msgspec.structs.replace(latest.manifest, best=best, files=kept)
             try:
                 self._folder.replace_manifest(manifest)
+                self.latest = Checkpoint(latest.path, manifest)
+                self._folder.remove_files(step, outdated)
             except OSError as error:
                 raise CheckpointError(f"Cannot mark {latest.path} as the best: {error}.") from error
             self._folder.rotate(self._keep, manifest)
@@ -98,46 +114,25 @@ class CheckpointWriter:
     def save(self, position: SavedPosition, *, wait: bool) -> None:
         """All ranks must call. With `wait`, the checkpoint is on the disk when this returns."""
         self.wait()  # The last write is using the buffers until then.
-        objects, rank, copies = self._tracked.objects, world.rank(), self._copy_state()
-        sharded = [name for name, tracked in objects.items() if tracked.is_sharded]
-        to_write = {file_name(name, rank): copies[name] for name in (sharded if rank else copies)}
-        to_write |= self._files_of_other_ranks(copies)
-        shards_key = f"shards/{next(self._save_numbers)}" if sharded else None
-        job = self._manifest(position), to_write, shards_key
+        contents, others_write = self._rank_files.collect(self._tracked.objects)
+        if self.best is not None and self.best.step == position.step:
+            contents |= self._scored.files(position.step, contents) or self._scored_before()
+        entries_key = f"entries/{next(self._save_numbers)}" if others_write else None
+        job = self._manifest(position), contents, entries_key
         if wait:
             self._write(*job)
             self.wait()
             self.latest = collectives.broadcast(self.latest)
-        elif to_write or not rank:
+        elif others_write or world.is_main():
             self._thread = threading.Thread(target=self._write, args=job, name="onward-writer")
             self._thread.start()
 
-    def _copy_state(self) -> dict[str, _Copy]:
-        return {
-            name: _Copy(name, self._snapshots.take(name, *tracked.flat()))
-            for name, tracked in self._tracked.objects.items()
-            if world.is_main() or tracked.is_sharded or not self._tracked.is_replicated(tracked)
-        }
-
-    def _files_of_other_ranks(self, copies: dict[str, _Copy]) -> dict[str, _Copy]:
-        """Send rank 0 the objects that differ from its own, such as generators, for it to write."""
-        names = [
-            name
-            for name, tracked in self._tracked.objects.items()
-            if not (tracked.is_sharded or self._tracked.is_replicated(tracked))
-        ]
-        if not names or not world.is_distributed():
+    def _scored_before(self) -> dict[str, Content]:
+        """If the best step is being saved a second time, the scored weights of the first time."""
+        latest = self.latest
+        if not world.is_main() or latest is None or latest.manifest.best != self.best:
             return {}
-        checksums = collectives.gather({name: copies[name].content().checksum for name in names})
-        if all(each == checksums[0] for each in checksums):
-            return {}
-        differing = [name for name in names if checksums[world.rank()][name] != checksums[0][name]]
-        by_rank = collectives.gather({name: copies[name].content() for name in differing})
-        return {
-            file_name(name, rank): _Copy(name, lambda content=content: content)  # type: ignore[misc]
-            for rank, contents in enumerate(by_rank if world.is_main() else ())
-            for name, content in contents.items()
-        }
+        return {file: functools.partial(latest.read, file) for file in latest.scored_files()}
 
     def _manifest(self, position: SavedPosition) -> Manifest:
         """Without its files. It shares nothing with what training goes on to change."""
@@ -155,16 +150,20 @@ class CheckpointWriter:
         )
         return copy.deepcopy(manifest)
 
-    def _write(self, manifest: Manifest, copies: dict[str, _Copy], shards_key: str | None) -> None:
+    def _write(
+        self, manifest: Manifest, copies: dict[str, Content], entries_key: str | None
+    ) -> None:
         began = time.monotonic()
         try:
-            for name, content in copies.values():
-                self._refuse_not_finite(name, content(), manifest.step)
-            contents = {file: each.content() for file, each in copies.items()}
+            contents = {file: content() for file, content in copies.items()}
+            for file, content in contents.items():
+                name = file.partition(".")[0]
+                keys = not_finite(content, manifest.finite_weights.get(name, ()))
+                self._refuse_not_finite(name, keys, manifest.step)
             entries = (
                 self._folder.write(manifest.step, contents) if contents or world.is_main() else {}
             )
-            complete = self._join_entries(entries, shards_key)
+            complete = self._join_entries(entries, entries_key)
             if complete is not None:
                 self._publish(msgspec.structs.replace(manifest, files=complete))
         except OSError as error:
@@ -174,19 +173,19 @@ class CheckpointWriter:
         self.longest_write = max(self.longest_write, time.monotonic() - began)
 
     def _join_entries(
-        self, entries: dict[str, FileEntry], shards_key: str | None
+        self, entries: dict[str, FileEntry], entries_key: str | None
     ) -> dict[str, FileEntry] | None:
         """On rank 0, the entries of all ranks' files once they are written. Elsewhere, None.
 
         They go through the store, because this thread must not use the training's collectives.
         """
-        if shards_key is None or self._store is None:
+        if entries_key is None or self._store is None:
             return entries if world.is_main() else None
         if not world.is_main():
-            self._store.put(f"{shards_key}/{world.rank()}", msgspec.json.encode(entries).decode())
+            self._store.put(f"{entries_key}/{world.rank()}", msgspec.json.encode(entries).decode())
             return None
         for rank in range(1, world.world_size()):
-            if (text := self._store.wait(f"{shards_key}/{rank}", self._abandoned)) is None:
+            if (text := self._store.wait(f"{entries_key}/{rank}", self._abandoned)) is None:
                 return None
             entries |= msgspec.json.decode(text, type=dict[str, FileEntry])
         return entries
@@ -198,8 +197,8 @@ class CheckpointWriter:
         self._run_folder.record_checkpoint(manifest)
         logger.debug("Saved %s.", self.latest.path)
 
-    def _refuse_not_finite(self, name: str, content: TensorFile, step: int) -> None:
-        if keys := not_finite(content, self._tracked.finite_weights.get(name, ())):
+    def _refuse_not_finite(self, name: str, keys: list[str], step: int) -> None:
+        if keys:
             kept = f" The last good checkpoint is {self.latest.path}." if self.latest else ""
             raise OnwardError(
                 f"After step {step}, `{name}` has weights that are not finite: {listed(keys, 3)}. "
@@ -209,8 +208,9 @@ class CheckpointWriter:
     def check_weights(self, step: int) -> None:
         """Raise now if the weights are not finite, instead of at the next save."""
         for name, tracked in self._tracked.objects.items():
-            if self._tracked.finite_weights.get(name):
-                self._refuse_not_finite(name, TensorFile.of_flat(*tracked.flat()), step)
+            if watched := self._tracked.finite_weights.get(name):
+                live = TensorFile.viewing(*tracked.storable())
+                self._refuse_not_finite(name, not_finite(live, watched), step)
 
     def raise_if_failed(self) -> None:
         """Raise the error of a background write, if there was one, without waiting."""

@@ -22,7 +22,8 @@ def export(source: str, target: Path | None, step: str | None, name: str | None)
                 if models
                 else "The run tracks no model."
             )
-        content = TensorFile("", whole_arrays(checkpoint.files_of(name)))
+        saved_as = checkpoint.as_scored(name) if step in (None, "best") else name
+        content = TensorFile("", whole_arrays(checkpoint.files_of(saved_as)))
     target = target or Path(f"{run.name}-{name}.safetensors")
     refuse_to_overwrite(target, ".safetensors")
     framework = "pd" if "paddle" in run.metadata.attempts[-1].environment else "pt"

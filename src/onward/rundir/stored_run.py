@@ -85,7 +85,8 @@ class StoredRun:
 
         Args:
             step: A step's number, `"best"` or `"last"`. By default, the best if the run has one,
-                and otherwise the last.
+                and otherwise the last. The best gives the weights as they were when they were
+                scored, and a number or `"last"` gives them as they were at the end of the step.
             **objects: The objects to restore, each under the name that it was tracked with.
 
         Returns:
@@ -107,13 +108,17 @@ class StoredRun:
                             f"Step {checkpoint.step} has no {listed(absent)}. "
                             f"It has {listed(checkpoint.kinds)}."
                         )
-                    contents = {name: checkpoint.files_of(name) for name in objects}
+                    contents = {}
+                    for name in objects:
+                        saved = checkpoint.as_scored(name) if step in (None, "best") else name
+                        contents[name] = checkpoint.files_of(saved), checkpoint.extras_of(saved)
                 break
             except (DamageError, FileNotFoundError):
                 if self.checkpoints == before:  # Otherwise a live run has just rotated it away.
                     raise
         for name, obj in objects.items():
-            Tracked(name, obj).restore(contents[name])
+            records, extras = contents[name]
+            Tracked(name, obj).restore(records, extras=extras)
         return checkpoint.step
 
 

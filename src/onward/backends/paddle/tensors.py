@@ -8,6 +8,7 @@ import paddle
 
 from onward.backends import arrays
 from onward.backends.protocol import Array, Tensor
+from onward.errors import OnwardError
 
 NAME = "paddle"
 
@@ -36,6 +37,37 @@ def identity(x: Tensor) -> Hashable:
     return id(x) if 0 in x.shape else (x.data_ptr(), x.dtype, tuple(x.shape), tuple(x.strides))
 
 
+def to_parts(x: Tensor) -> dict[str, Any] | None:
+    if not x.is_sparse():
+        return None
+    parts = (
+        {"layout": "coo", "indices": x.indices(), "is_coalesced": False}
+        if x.is_sparse_coo()
+        else {"layout": "csr", "crow_indices": x.crows(), "col_indices": x.cols()}
+    )
+    return {**parts, "shape": list(x.shape), "values": x.values()}
+
+
+def from_parts(parts: dict[str, Any]) -> Tensor:
+    """Paddle does not check indices, and one out of range would write outside the tensor."""
+    layout, shape, values = parts["layout"], parts["shape"], parts["values"]
+    if layout == "coo":
+        indices = to_numpy(parts["indices"])
+        if (indices < 0).any() or (np.array(shape[: len(indices)]) <= indices.T).any():
+            raise ValueError(f"an index lies outside the shape {shape}")
+        return paddle.sparse.sparse_coo_tensor(parts["indices"], values, shape, place=values.place)
+    if layout != "csr":
+        raise ValueError(f"Paddle has no {layout} layout")
+    starts, columns = parts["crow_indices"], parts["col_indices"]
+    by_matrix, indices = to_numpy(starts).reshape(-1, shape[-2] + 1), to_numpy(columns)
+    if (indices < 0).any() or (indices >= shape[-1]).any():
+        raise ValueError(f"an index lies outside the shape {shape}")
+    counts = np.diff(by_matrix)
+    if by_matrix[:, 0].any() or (counts < 0).any() or counts.sum() != len(indices):
+        raise ValueError(f"the rows do not add up to {len(indices)} entries")
+    return paddle.sparse.sparse_csr_tensor(starts, columns, values, shape, place=values.place)
+
+
 def shard(x: Tensor) -> None:
     return None
 
@@ -54,6 +86,8 @@ def to_numpy(x: Tensor) -> Array:
 
 def from_numpy(array: Array, dtype: str | None = None) -> Tensor:
     if dtype in arrays.CARRIERS:
+        if not hasattr(paddle, dtype):
+            raise OnwardError(f"Paddle has no {dtype}. Load this with the framework that saved it.")
         signed = from_numpy(array.reshape(-1).view(f"int{array.itemsize * 8}"))
         return (
             signed.view(dtype).reshape(array.shape)
@@ -81,6 +115,9 @@ def move(x: Tensor, device: Any) -> Tensor:
 def assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         if 0 in target.shape:
+            continue
+        if target.is_sparse():
+            target.copy_(source, True)
             continue
         source = source.detach().astype(target.dtype).contiguous()
         if device(target) is None and dtype(target) not in arrays.CARRIERS:

@@ -18,10 +18,39 @@ _KINDS: tuple[tuple[type, Kind], ...] = (
     (paddle.optimizer.Optimizer, "optimizer"),
     (LRScheduler, "scheduler"),
 )
+# A stored key in "state". It holds a wrapper's `state_dict` if that is not the inner optimizer's.
+_WRAPPER = "onward.wrapper"
 
 
 def kind(obj: Any) -> Kind | None:
-    return next((name for base, name in _KINDS if isinstance(obj, base)), None)
+    found = next((name for base, name in _KINDS if isinstance(obj, base)), None)
+    return found or ("optimizer" if _is_wrapper(obj) else None)
+
+
+def _is_wrapper(obj: Any) -> bool:
+    """Whether an object of another class stands in for the optimizer that it holds.
+
+    Fleet's wrappers, which have `_inner_opt`, save state that their inner optimizer does not have.
+    """
+    try:
+        methods = ("step", "clear_grad", "state_dict", "set_state_dict")
+        is_alike = all(callable(getattr(obj, name, None)) for name in methods)
+        return is_alike and len(_held(obj)) == 1 and not hasattr(obj, "_inner_opt")
+    except Exception:  # `obj` may be anything, with a `__getattr__` that raises anything.
+        return False
+
+
+def _held(obj: Any) -> list[Any]:
+    return [value for value in vars(obj).values() if kind(value) == "optimizer"]
+
+
+def inner_optimizers(optimizer: Any) -> list[Any]:
+    return [each for held in _held(optimizer) for each in (held, *inner_optimizers(held))]
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    is_bare = isinstance(optimizer, paddle.optimizer.Optimizer)
+    return optimizer if is_bare else _unwrapped(_held(optimizer)[0])
 
 
 def bare(model: Any) -> Any:
@@ -31,22 +60,35 @@ def bare(model: Any) -> Any:
 
 def state(obj: Any) -> dict[Any, Any]:
     if kind(obj) == "optimizer":
-        return _optimizer_state(obj)
+        inner = _unwrapped(obj)
+        content = _optimizer_state(inner)
+        if obj is not inner and (whole := obj.state_dict()).keys() != inner.state_dict().keys():
+            content["state"][_WRAPPER] = whole
+        return content
     if kind(obj) == "scheduler":
         position = obj.state_dict()
         # `state_dict` leaves out numbers that change, such as the cycle of a cosine with restarts.
         numbers = {k: v for k, v in vars(obj).items() if type(v) in (int, float)}
         numbers = {k: v for k, v in numbers.items() if k not in position and k != "base_lr"}
-        return {"base_lr": getattr(obj, "base_lr", None), "position": position, "more": numbers}
+        content = {"base_lr": getattr(obj, "base_lr", None), "position": position, "more": numbers}
+        held = {name: state(each) for name, each in _inner_schedulers(obj).items()}
+        return {**content, "inner": held} if held else content
     return dict(bare(obj).state_dict())
 
 
 def load(obj: Any, state: dict[Any, Any]) -> None:
     if kind(obj) == "optimizer":
-        _load_optimizer(obj, state)
+        if "param_groups" not in state:  # Format 1 has a wrapper's plain `state_dict`.
+            obj.set_state_dict(state)
+            return
+        if _WRAPPER in state["state"]:
+            obj.set_state_dict(state["state"].pop(_WRAPPER))
+        _load_optimizer(_unwrapped(obj), state)
     elif kind(obj) == "scheduler":
         obj.set_state_dict(state["position"])
         vars(obj).update(state["more"])
+        for name, inner in state.get("inner", {}).items():
+            load(_inner_schedulers(obj)[name], inner)
     else:
         current = bare(obj).state_dict()
         if reshaped := [
@@ -54,6 +96,16 @@ def load(obj: Any, state: dict[Any, Any]) -> None:
         ]:
             raise ValueError(f"{listed(reshaped)} had another shape")
         tensors.assign([current[key] for key in state], list(state.values()))
+
+
+def _inner_schedulers(scheduler: Any) -> dict[str, Any]:
+    """The schedulers that a warm-up or a sequence holds, by their attributes' names."""
+    found: dict[str, Any] = {}
+    for name, value in vars(scheduler).items():
+        is_several = isinstance(value, list | tuple)
+        items = {f"{name}.{i}": x for i, x in enumerate(value)} if is_several else {name: value}
+        found |= {key: item for key, item in items.items() if isinstance(item, LRScheduler)}
+    return found
 
 
 def _optimizer_state(optimizer: Any) -> dict[Any, Any]:
@@ -143,7 +195,31 @@ def statistics(model: Any) -> list[Tensor]:
     ]
 
 
+def buffers_of_layer(layer: Any) -> dict[str, tuple[Tensor | None, bool]]:
+    left_out = layer._non_persistable_buffer_names_set
+    return {name: (buffer, name not in left_out) for name, buffer in layer._buffers.items()}
+
+
+def set_buffer(layer: Any, name: str, buffer: Tensor | None, persistent: bool) -> None:
+    vars(layer).pop(name, None)  # A plain attribute would hide the buffer.
+    layer.register_buffer(name, buffer, persistent)
+
+
+def remove_buffer(layer: Any, name: str) -> None:
+    delattr(layer, name)
+
+
+def metric_state(layer: Any) -> dict[str, Any]:
+    """Paddle's metrics are not layers."""
+    return {}
+
+
+def load_metric(layer: Any, state: dict[str, Any]) -> None:
+    vars(layer).update(state)
+
+
 def optimized(optimizer: Any) -> list[Tensor]:
+    optimizer = _unwrapped(optimizer)
     groups = optimizer._param_groups or optimizer._parameter_list
     return [
         p for group in groups for p in (group["params"] if isinstance(group, dict) else [group])
@@ -212,10 +288,11 @@ def evaluating(models: Sequence[Any]) -> Iterator[None]:
 
 
 def rates(optimizer: Any) -> list[float]:
-    return [float(optimizer.get_lr())]
+    return [float(_unwrapped(optimizer).get_lr())]
 
 
 def set_lr(optimizer: Any, lr: float) -> None:
+    optimizer = _unwrapped(optimizer)
     if isinstance(optimizer._learning_rate, LRScheduler):
         raise OnwardError(
             "This optimizer's rate is set by its LRScheduler. Give it a number as its "

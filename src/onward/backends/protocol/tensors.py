@@ -33,7 +33,22 @@ class Tensors(Protocol):
         """A key that is equal for tied tensors, and differs between a tensor and its copy.
 
         Raises:
-            TypeError: If `x` cannot be stored. The message is a phrase that says what `x` is.
+            TypeError: If `x` cannot be stored in one piece. The message is a phrase that says
+                what `x` is.
+        """
+
+    def to_parts(self, x: Tensor) -> dict[str, Any] | None:
+        """A sparse tensor as plain values and dense tensors, which share its memory.
+
+        The parts are "layout", "shape", "values" and the layout's indices. Repeated indices stay
+        as they are. Returns None if `x` is not sparse.
+        """
+
+    def from_parts(self, parts: dict[str, Any]) -> Tensor:
+        """The sparse tensor that `to_parts` took apart.
+
+        Raises:
+            ValueError: If the parts do not make a valid tensor, as when an index is out of range.
         """
 
     def shard(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:

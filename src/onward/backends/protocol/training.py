@@ -15,7 +15,10 @@ class Training(Protocol):
     DECAY_KEYS: tuple[str, ...]  # The keys under which a parameter group has its weight decay.
 
     def kind(self, obj: Any) -> Kind | None:
-        """Which kind of this framework's objects `obj` is, or None if it is none of them."""
+        """Which kind of this framework's objects `obj` is, or None if it is none of them.
+
+        A wrapper that stands in for an optimizer is an "optimizer" too, whatever its class is.
+        """
 
     def state(self, obj: Any) -> dict[Any, Any]:
         """The state of an object that has a `kind`. Its tensors are not copies.
@@ -46,6 +49,24 @@ class Training(Protocol):
 
     def statistics(self, model: Any) -> list[Tensor]:
         """The running statistics and the counters of the model's normalisation layers."""
+
+    def buffers_of_layer(self, layer: Any) -> dict[str, tuple[Tensor | None, bool]]:
+        """Each buffer of this layer, not of its children, and whether `state` includes it."""
+
+    def set_buffer(self, layer: Any, name: str, buffer: Tensor | None, persistent: bool) -> None:
+        """Replace a layer's buffer or add one. If it is `persistent`, `state` includes it."""
+
+    def remove_buffer(self, layer: Any, name: str) -> None:
+        """Make a layer forget a buffer, as if it had never been registered."""
+
+    def metric_state(self, layer: Any) -> dict[str, Any]:
+        """What a layer has accumulated if it is a torchmetrics metric. Empty for other layers."""
+
+    def load_metric(self, layer: Any, state: dict[str, Any]) -> None:
+        """Restore what `metric_state` gave. The layer keeps the tensors of `state`."""
+
+    def inner_optimizers(self, optimizer: Any) -> list[Any]:
+        """The optimizers that this one wraps, at any depth, from the outermost."""
 
     def optimized(self, optimizer: Any) -> list[Tensor]:
         """The parameters of all the optimizer's groups, in order."""

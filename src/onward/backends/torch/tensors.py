@@ -13,7 +13,18 @@ from onward.backends.protocol import Array
 
 NAME = "torch"
 
-_CARRIERS = {getattr(torch, name): getattr(torch, bits) for name, bits in arrays.CARRIERS.items()}
+_CARRIERS = {
+    getattr(torch, name): getattr(torch, bits)
+    for name, bits in arrays.CARRIERS.items()
+    if hasattr(torch, name)
+}
+# The methods that give the indices of each compressed sparse layout.
+_COMPRESSED = {
+    "csr": ("crow_indices", "col_indices"),
+    "bsr": ("crow_indices", "col_indices"),
+    "csc": ("ccol_indices", "row_indices"),
+    "bsc": ("ccol_indices", "row_indices"),
+}
 _STORABLE = {*_CARRIERS} | {getattr(torch, np.dtype(code).name) for code in "?bhiqBHIQefdFD"}
 # From this many bytes on, NumPy asks for huge pages and torch does not. Large tensors on the host
 # are therefore allocated by NumPy, which saves a page fault for each 4 KiB.
@@ -44,6 +55,36 @@ def identity(x: Tensor) -> Hashable:
     return x.data_ptr() or id(x), x.device, x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()
 
 
+def to_parts(x: Tensor) -> dict[str, Any] | None:
+    layout = "" if x.layout == torch.strided else str(x.layout).removeprefix("torch.sparse_")
+    if layout == "coo":
+        x = x.detach()
+        parts = {"indices": x._indices(), "values": x._values(), "is_coalesced": x.is_coalesced()}
+    elif layout in _COMPRESSED:
+        parts = {name: getattr(x.detach(), name)() for name in (*_COMPRESSED[layout], "values")}
+    else:
+        return None
+    return {"layout": layout, "shape": list(x.shape), **parts}
+
+
+def from_parts(parts: dict[str, Any]) -> Tensor:
+    layout, values = parts["layout"], parts["values"]
+    # Checked, since an index out of range would let later operations write outside the tensor.
+    options = {"size": parts["shape"], "device": values.device, "check_invariants": True}
+    try:
+        if layout == "coo":
+            is_coalesced = parts["is_coalesced"]
+            return torch.sparse_coo_tensor(
+                parts["indices"], values, is_coalesced=is_coalesced, **options
+            )
+        compressed, plain = (parts[name] for name in _COMPRESSED[layout])
+        return torch.sparse_compressed_tensor(
+            compressed, plain, values, layout=getattr(torch, f"sparse_{layout}"), **options
+        )
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
+
+
 def shard(x: Any) -> tuple[Tensor, tuple[int, ...]] | None:
     if type(x).__name__ != "DTensor":  # By name, since importing the class takes half a second.
         return None
@@ -69,7 +110,7 @@ def sharded_like(piece: Tensor, like: Any) -> Tensor:
 
 def to_numpy(x: Tensor) -> Array:
     if x.dtype in _CARRIERS:
-        x = x.detach().view(_CARRIERS[x.dtype])
+        x = x.detach().resolve_conj().view(_CARRIERS[x.dtype])
     return x.numpy(force=True)
 
 
@@ -95,7 +136,10 @@ def assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     waiting = set()
     with torch.no_grad():
         for target, source in zip(targets, sources, strict=True):
-            if source.is_cuda and target.is_cpu:
+            if target.layout != torch.strided:  # The number of its entries may change.
+                source = source.to(target.device)
+                (target if target.is_sparse else target.resize_as_sparse_(source)).copy_(source)
+            elif source.is_cuda and target.is_cpu:
                 waiting.add(source.device)
                 target.copy_(source, non_blocking=True)
             else:

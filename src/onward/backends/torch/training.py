@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from onward.backends.protocol import Kind
-from onward.errors import OnwardError
+from onward.backends.torch import learning_rates, optimizers, tensors
 
 DECAY_KEYS: tuple[str, ...] = ("weight_decay",)
 
@@ -20,10 +20,15 @@ _KINDS: tuple[tuple[type, Kind], ...] = (
     (torch.optim.lr_scheduler.LRScheduler, "scheduler"),
     (torch.Generator, "generator"),
 )
+# What torchmetrics accumulates outside the states that a metric declares.
+_METRIC_ATTRIBUTES = ("_update_count", "_num_vals_seen", "min_val", "max_val")
+# Which metrics of a collection share their states. It finds that out at its first update.
+_COLLECTION_ATTRIBUTES = ("_groups", "_groups_checked", "_state_is_copy")
 
 
 def kind(obj: Any) -> Kind | None:
-    return next((name for base, name in _KINDS if isinstance(obj, base)), None)
+    found = next((name for base, name in _KINDS if isinstance(obj, base)), None)
+    return found or ("optimizer" if optimizers.is_wrapper(obj) else None)
 
 
 def bare(model: Any) -> Any:
@@ -40,6 +45,8 @@ def _plain(key: str) -> str:
 def state(obj: Any) -> dict[Any, Any]:
     if isinstance(obj, nn.Module):
         return {_plain(key): value for key, value in bare(obj).state_dict().items()}
+    if kind(obj) == "optimizer":
+        return optimizers.state(obj)
     return {"state": obj.get_state()} if kind(obj) == "generator" else dict(obj.state_dict())
 
 
@@ -50,47 +57,10 @@ def load(obj: Any, state: dict[Any, Any]) -> None:
         bare(obj).load_state_dict(whole)
     elif isinstance(obj, torch.Generator):
         obj.set_state(state["state"])
-    elif isinstance(obj, torch.optim.Optimizer):
-        groups = list(obj.param_groups)
-        obj.load_state_dict(state)
-        _keep_groups(obj, groups)
-        _keep_formats(obj, state)
+    elif kind(obj) == "optimizer":
+        optimizers.load(obj, state)
     else:
         obj.load_state_dict(state)
-
-
-def _keep_groups(optimizer: torch.optim.Optimizer, held: list[dict[str, Any]]) -> None:
-    """Put the loaded values into the `held` groups, which the optimizer had before loading.
-
-    Loading makes new dicts, but the script may still refer to an old group, or to its `lr` tensor.
-    """
-    for number, (old, new) in enumerate(zip(held, optimizer.param_groups, strict=False)):
-        values = dict(new)
-        if isinstance(old.get("lr"), Tensor) and isinstance(new.get("lr"), Tensor):
-            values["lr"] = old["lr"].fill_(new["lr"].item())
-        old.clear()
-        old.update(values)
-        optimizer.param_groups[number] = old
-
-
-def _keep_formats(optimizer: torch.optim.Optimizer, state: dict[Any, Any]) -> None:
-    """Give each loaded moment its saved type, and its parameter's memory layout.
-
-    torch rounds moments to their parameter's type when it loads them, and a stored tensor has lost
-    a layout such as `channels_last`.
-    """
-    numbers = [number for group in state.get("param_groups", ()) for number in group["params"]]
-    for number, parameter in zip(numbers, optimized(optimizer), strict=False):
-        for name, saved in state["state"].get(number, {}).items():
-            loaded = optimizer.state[parameter].get(name)
-            if not isinstance(saved, Tensor) or not isinstance(loaded, Tensor):
-                continue
-            strided = saved.shape == parameter.shape and not parameter.is_contiguous()
-            if strided or loaded.dtype != saved.dtype:
-                like = parameter if strided else loaded
-                optimizer.state[parameter][name] = torch.empty_like(like, dtype=saved.dtype).copy_(
-                    saved
-                )
 
 
 def parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -109,7 +79,9 @@ def buffers(model: nn.Module) -> list[Tensor]:
         for layer in model.modules()
         for name, buffer in layer._buffers.items()
         if buffer is not None and name not in layer._non_persistent_buffers_set
-        if torch.nn.parameter.is_lazy(buffer) or buffer.is_sparse or 0 not in buffer.stride()
+        if torch.nn.parameter.is_lazy(buffer)
+        or not tensors.is_dense(buffer)
+        or 0 not in buffer.stride()
     ]
 
 
@@ -123,8 +95,47 @@ def statistics(model: nn.Module) -> list[Tensor]:
     ]
 
 
+def buffers_of_layer(layer: nn.Module) -> dict[str, tuple[Tensor | None, bool]]:
+    left_out = layer._non_persistent_buffers_set
+    return {name: (buffer, name not in left_out) for name, buffer in layer._buffers.items()}
+
+
+def set_buffer(layer: nn.Module, name: str, buffer: Tensor | None, persistent: bool) -> None:
+    vars(layer).pop(name, None)  # A plain attribute would hide the buffer.
+    layer._buffers[name] = buffer
+    left_out = layer._non_persistent_buffers_set
+    left_out.discard(name) if persistent else left_out.add(name)
+
+
+def remove_buffer(layer: nn.Module, name: str) -> None:
+    delattr(layer, name)
+
+
+def metric_state(layer: nn.Module) -> dict[str, Any]:
+    """Metrics are known by their attributes, so that torchmetrics need not be imported."""
+    attributes = vars(layer)
+    if "_defaults" in attributes and "_update_count" in attributes:
+        names = [*attributes["_defaults"], *filter(attributes.__contains__, _METRIC_ATTRIBUTES)]
+    elif "_groups_checked" in attributes:
+        names = list(filter(attributes.__contains__, _COLLECTION_ATTRIBUTES))
+    else:
+        return {}
+    return {name: getattr(layer, name) for name in names}
+
+
+def load_metric(layer: nn.Module, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(layer, name, value)
+    if "_computed" in vars(layer):  # Otherwise `compute` would return its last result.
+        vars(layer)["_computed"] = None
+
+
+def inner_optimizers(optimizer: Any) -> list[Any]:
+    return optimizers.inner(optimizer)
+
+
 def optimized(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return optimizers.parameters(optimizer)
 
 
 def gradients_enabled() -> bool:
@@ -185,27 +196,6 @@ def rates(optimizer: torch.optim.Optimizer) -> list[float]:
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
-    groups = optimizer.param_groups
-    # Each group's first rate is kept in the group. The ratios between the groups then survive a
-    # rate of 0, and they are saved with the optimizer.
-    for group in groups:
-        if "base_lr" not in group:
-            group["base_lr"] = float(group.get("initial_lr", group["lr"]))
-    bases = [group["base_lr"] for group in groups]
-    if "reference_lr" not in groups[0]:  # Once, since a rate that is a tensor is changed in place.
-        default = float(optimizer.defaults.get("lr", 0))
-        if "lr" in optimizer.defaults and not default and default in bases and any(bases):
-            raise OnwardError(
-                f"The optimizer was made with a rate of 0, and its groups have {bases}, so they "
-                "have no ratios to keep. Make it with the schedule's peak rate."
-            )
-        groups[0]["reference_lr"] = (
-            default if default and default in bases else next(filter(None, bases), 0)
-        )
-    reference = groups[0]["reference_lr"]
-    for group, base in zip(groups, bases, strict=True):
-        rate = lr if base == reference or not reference else lr * (base / reference)
-        if isinstance(group["lr"], Tensor):
-            group["lr"].fill_(rate)
-        else:
-            group["lr"] = rate
+    holders = [optimizer, *optimizers.inner(optimizer)]
+    defaults: dict[str, Any] = next((x.defaults for x in holders if hasattr(x, "defaults")), {})
+    learning_rates.set_lr(optimizer.param_groups, defaults, lr)
