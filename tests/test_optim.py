@@ -122,3 +122,32 @@ def test_a_rate_of_zero_gives_no_ratio_to_keep(torch_kit):
     optimizer = torch_kit.optimizer("SGD", [first, {**second, "lr": 1e-5}], 0.0)
     with pytest.raises(onward.OnwardError, match="peak rate"):
         onward.set_lr(optimizer, 1e-3)
+
+
+def test_decay_groups_advises_a_dry_run_for_lazy_layers(torch_kit):
+    model = torch_kit.nn.LazyLinear(2)
+    with pytest.raises(onward.OnwardError, match="`weight` belongs to a lazy layer.*dry run"):
+        onward.decay_groups(model, 0.1)
+    model(torch_kit.tensor([[1.0]]))
+    assert [len(group["params"]) for group in onward.decay_groups(model, 0.1)] == [1, 1]
+
+
+@pytest.mark.parametrize("scales", [(0.3, 0.7, 1.0), (0.3, 0.7), (0.7,), (0.0, 0.7, None)])
+@pytest.mark.parametrize(("scaled", "default"), [(False, 0.1), (True, 0.1), (True, 0.001)])
+def test_set_lr_applies_a_groups_lr_scale_once(torch_kit, scales, scaled, default):
+    groups = [{"params": [torch_kit.parameter([1.0])]} for _ in scales]
+    factors = [1.0 if scale is None else scale for scale in scales]
+    for group, scale, factor in zip(groups, scales, factors, strict=True):
+        group |= {} if scale is None else {"lr_scale": scale}
+        group |= {"lr": 0.1 * factor} if scaled else {}
+    optimizer = torch_kit.optimizer("SGD", groups, default)
+    for lr in (0.0, 0.05, 0.02):
+        onward.set_lr(optimizer, lr)
+        assert [group["lr"] for group in optimizer.param_groups] == [lr * f for f in factors]
+
+
+def test_groups_that_were_saved_ignoring_their_lr_scale_keep_their_rates(torch_kit):
+    saved = {"lr_scale": 0.5, "base_lr": 0.1, "reference_lr": 0.1}
+    optimizer = torch_kit.optimizer("SGD", [{"params": [torch_kit.parameter([1.0])], **saved}], 0.1)
+    onward.set_lr(optimizer, 0.05)
+    assert optimizer.param_groups[0]["lr"] == 0.05

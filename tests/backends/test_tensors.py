@@ -58,12 +58,24 @@ def test_an_ordinary_tensor_is_dense_whole_and_on_the_host(any_kit, tensors):
     assert_same(any_kit.array(tensors.move(x, "cpu")), VALUES)
 
 
-def test_a_sparse_tensor_is_not_dense_and_cannot_be_stored(kit):
+def test_a_sparse_tensor_is_not_dense_and_cannot_be_stored_in_one_piece(kit):
     tensors, x = backends.tensors_named(kit.name), kit.tensor(VALUES)
     sparse = x.to_sparse() if kit.is_torch else x.to_sparse_coo(2)
     assert not tensors.is_dense(sparse)
     with pytest.raises(TypeError, match="sparse"):
         tensors.identity(sparse)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(("layout", "indices"), [("coo", "indices"), ("csr", "col_indices")])
+def test_a_sparse_tensor_is_rebuilt_from_valid_parts_only(kit, layout, indices):
+    tensors, x = backends.tensors_named(kit.name), kit.tensor(VALUES)
+    coo = x.to_sparse() if kit.is_torch else x.to_sparse_coo(2)
+    parts = tensors.to_parts(coo if layout == "coo" else x.to_sparse_csr())
+    assert (tensors.to_parts(x), parts["layout"], parts["shape"]) == (None, layout, [4, 3])
+    assert_same(kit.array(tensors.from_parts(parts).to_dense()), VALUES)
+    with pytest.raises(ValueError, match="(?i)ind"):
+        tensors.from_parts({**parts, indices: parts[indices] + 1})
 
 
 def test_an_array_of_objects_cannot_be_stored():

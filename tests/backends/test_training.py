@@ -146,6 +146,47 @@ def test_gradients_are_enabled_outside_no_grad(kit, training):
         assert training.gradients_enabled() is False
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_layers_own_buffer_can_be_added_replaced_and_removed(kit, training, persistent):
+    layer = kit.nn.Sequential(kit.net())
+    for buffer in (None, kit.tensor([1.0]), kit.tensor([1.0, 2.0])):
+        training.set_buffer(layer, "queue", buffer, persistent)
+        [(name, (found, is_saved))] = training.buffers_of_layer(layer).items()
+        assert (name, is_saved) == ("queue", persistent)
+        assert found is layer.queue is buffer
+    assert ("queue" in layer.state_dict()) == persistent
+    training.remove_buffer(layer, "queue")
+    assert (training.buffers_of_layer(layer), hasattr(layer, "queue")) == ({}, False)
+
+
+def test_an_ordinary_layer_has_no_metric_state(kit, training):
+    assert training.metric_state(kit.net()) == {}
+
+
+def test_a_metric_goes_on_from_its_state(torch_kit):
+    training = backends.named("torch").training
+    source, target = (pytest.importorskip("torchmetrics").MeanMetric() for _ in range(2))
+    source.update(1.0)
+    training.load_metric(target, copied(torch_kit, training.metric_state(source)))
+    target.update(2.0)
+    assert target.compute() == 1.5
+
+
+def test_a_wrapper_is_an_optimizer_and_lists_those_inside_it(kit, training):
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    bare = kit.optimizer("SGD", [weight := kit.parameter([1.0])], 0.5)
+    outer = Wrapper(Wrapper(bare))
+    assert (training.kind(outer), training.kind(Wrapper(kit.net()))) == ("optimizer", None)
+    assert training.inner_optimizers(outer) == [outer.inner, bare]
+    assert (ids(training.optimized(outer)), training.rates(outer)) == ([id(weight)], [0.5])
+
+
 def test_optimized_lists_the_parameters_of_all_groups_in_order(kit, training):
     a, b, c = (kit.parameter([1.0]) for _ in range(3))
     for given in ([c, a, b], [{"params": [c]}, {"params": [a, b]}]):

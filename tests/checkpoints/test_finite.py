@@ -2,10 +2,13 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import onward
-from onward import OnwardError
+from onward import OnwardError, backends
+from onward.checkpoints.finite import not_finite
+from onward.checkpoints.tensor_file import TensorFile
 
 import toys
 
@@ -48,3 +51,43 @@ def test_skipped_steps_and_infinities_on_purpose_do_not_stop_it(torch_kit):
             scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
     assert not math.isfinite(onward.open_run("run").metrics[0]["norm"])
     assert onward.open_run("run").status == "finished"
+
+
+@pytest.mark.parametrize("name", [name for name in backends.arrays.CARRIERS if "float" in name])
+def test_the_check_agrees_with_torch_on_every_value_of_a_narrow_type(torch_kit, name):
+    if not hasattr(torch_kit.lib, name):
+        pytest.skip("this torch lacks the type")
+    carrier = np.dtype(backends.arrays.CARRIERS[name])
+    bits = np.arange(256**carrier.itemsize).astype(carrier)
+    finite = backends.tensors_named("torch").from_numpy(bits, name).float().isfinite()
+    record = TensorFile("", {n: (name, bits[n : n + 1]) for n in range(len(bits))})
+    assert not_finite(record, record.tensors) == np.flatnonzero(~finite.numpy()).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize(
+    "name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "complex32", "complex64", "complex128"]
+)
+def test_nan_in_weights_of_any_type_is_never_saved(kit, name):
+    if not hasattr(kit.lib, name):
+        pytest.skip("this framework lacks the type")
+    ops = backends.tensors_named(kit.name)
+    good, bad = (kit.tensor([1.0, value], name) for value in (2.0, math.nan))
+    if name == "float8_e4m3fn":  # Paddle's cast turns NaN into the largest number.
+        bad = ops.from_numpy(np.uint8([0x38, 0x7F]), name)
+
+    def script():
+        with onward.start(dir="run", checkpoint_every=1, keep=1) as run:
+            model = kit.Module()
+            if kit.is_torch:
+                model.weight = kit.nn.Parameter(good)
+            else:
+                model.weight = kit.lib.base.framework.EagerParamBase.from_tensor(good)
+            run.track(model=model)
+            for step in run.steps(steps=4):
+                if step.index == 2:
+                    ops.assign([model.weight], [bad])
+
+    with pytest.raises(OnwardError, match="`model` has weights that are not finite: `weight`"):
+        script()
+    assert onward.open_run("run").checkpoints == [2]

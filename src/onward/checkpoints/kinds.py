@@ -15,6 +15,7 @@ import numpy as np
 
 from onward import backends
 from onward.checkpoints import held, shards
+from onward.checkpoints.tree import MAX_DEPTH
 
 _PLAIN_TYPES = (type(None), int, float, str, bool, dict, list)
 
@@ -73,11 +74,18 @@ def kind_of(obj: Any) -> str:
 
 def members(obj: Any, kind: str) -> Iterator[Any]:
     """`obj` itself if it is of this kind, or else all such objects in its dicts and lists."""
+    return _members(obj, kind, ())
+
+
+def _members(obj: Any, kind: str, ancestors: tuple[int, ...]) -> Iterator[Any]:
+    """`ancestors` has the `id` of each container around `obj`, since one may hold itself."""
     if kind_of(obj) == kind:
         yield obj
-    elif isinstance(obj, dict | list | tuple):
-        for item in obj.values() if isinstance(obj, dict) else obj:
-            yield from members(item, kind)
+    elif isinstance(obj, dict | list | tuple) and id(obj) not in ancestors:
+        ancestors = (*ancestors, id(obj))
+        items = obj.values() if isinstance(obj, dict) else obj
+        for item in items if len(ancestors) <= MAX_DEPTH else ():
+            yield from _members(item, kind, ancestors)
 
 
 def weights_of(holder: Any) -> list[Any]:

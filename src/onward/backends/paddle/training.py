@@ -18,7 +18,7 @@ _KINDS: tuple[tuple[type, Kind], ...] = (
     (paddle.optimizer.Optimizer, "optimizer"),
     (LRScheduler, "scheduler"),
 )
-# A stored key in "state". It holds a wrapper's `state_dict` if that is not the inner optimizer's.
+# A stored key in "state". It holds what a wrapper's `state_dict` adds to the inner optimizer's.
 _WRAPPER = "onward.wrapper"
 
 
@@ -60,10 +60,11 @@ def bare(model: Any) -> Any:
 
 def state(obj: Any) -> dict[Any, Any]:
     if kind(obj) == "optimizer":
-        inner = _unwrapped(obj)
-        content = _optimizer_state(inner)
-        if obj is not inner and (whole := obj.state_dict()).keys() != inner.state_dict().keys():
-            content["state"][_WRAPPER] = whole
+        content = _optimizer_state(inner := _unwrapped(obj))
+        if obj is not inner:
+            with _left_out(inner):
+                if own := obj.state_dict():
+                    content["state"][_WRAPPER] = own
         return content
     if kind(obj) == "scheduler":
         position = obj.state_dict()
@@ -82,7 +83,8 @@ def load(obj: Any, state: dict[Any, Any]) -> None:
             obj.set_state_dict(state)
             return
         if _WRAPPER in state["state"]:
-            obj.set_state_dict(state["state"].pop(_WRAPPER))
+            with _left_out(_unwrapped(obj)):
+                obj.set_state_dict(state["state"].pop(_WRAPPER))
         _load_optimizer(_unwrapped(obj), state)
     elif kind(obj) == "scheduler":
         obj.set_state_dict(state["position"])
@@ -96,6 +98,16 @@ def load(obj: Any, state: dict[Any, Any]) -> None:
         ]:
             raise ValueError(f"{listed(reshaped)} had another shape")
         tensors.assign([current[key] for key in state], list(state.values()))
+
+
+@contextmanager
+def _left_out(optimizer: Any) -> Iterator[None]:
+    """Hide an optimizer's state from its wrapper, which would pass on Paddle's generated names."""
+    vars(optimizer).update(state_dict=dict, set_state_dict=lambda state: None)
+    try:
+        yield
+    finally:
+        del optimizer.state_dict, optimizer.set_state_dict
 
 
 def _inner_schedulers(scheduler: Any) -> dict[str, Any]:

@@ -34,9 +34,11 @@ def set_lr(groups: list[Group], defaults: dict[str, Any], lr: float) -> None:
                 f"The optimizer was made with a rate of 0, and its groups have {bases}, so they "
                 "have no ratios to keep. Make it with the schedule's peak rate."
             )
-        groups[0]["reference_lr"] = (
-            default if default and default in bases else next(filter(None, bases), 0)
-        )
+        first = next(filter(None, bases), 0)
+        if any("base_scale" in group for group in groups):  # Prefer a rate that was not divided.
+            plain = (group["base_lr"] for group in groups if "base_scale" not in group)
+            first = next((base for base in plain if _is_close(base, first)), first)
+        groups[0]["reference_lr"] = default if default and default in bases else first
     reference = groups[0]["reference_lr"]
     for group in groups:
         base = _unscaled(group, reference)
