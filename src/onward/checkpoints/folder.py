@@ -14,6 +14,7 @@ from onward.checkpoints import retention
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.manifest import FileEntry, Manifest
 from onward.checkpoints.tensor_file import TensorFile
+from onward.config.settings import spelt
 from onward.errors import CheckpointError, DamageError
 
 logger = logging.getLogger("onward")
@@ -65,7 +66,7 @@ class CheckpointFolder:
             raise DamageError(
                 f"Every checkpoint in {self.folder} is damaged:\n"
                 + "".join(f"  {error}\n" for error in damaged.values())
-                + "Put back a copy of one, or start again with --fresh."
+                + f"Put back a copy of one, or start again with {spelt('fresh')}."
             )
         return None
 

@@ -13,6 +13,7 @@ from onward.checkpoints import shards
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.restore import mismatches, shape_of
 from onward.checkpoints.tensor_file import TensorFile
+from onward.config.settings import spelt
 from onward.errors import CheckpointError, listed
 
 logger = logging.getLogger("onward")
@@ -39,7 +40,7 @@ class Weights:
         if not path.exists():
             raise CheckpointError(
                 f"There are no weights at {path}. To continue a run that began from them, "
-                "use --resume DIR."
+                f"use {spelt('resume', 'DIR')}."
             )
         return cls(path, {"": [_read_file(path)]})
 

@@ -20,7 +20,7 @@ from onward.checkpoints.rank_files import Content, RankFiles
 from onward.checkpoints.scored import ScoredWeights
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tracked_state import TrackedState
-from onward.config.settings import BestRule, Settings
+from onward.config.settings import DEFAULT_KEEP, BestRule, Settings
 from onward.dist import collectives, world
 from onward.dist.shared_store import SharedStore
 from onward.errors import CheckpointError, OnwardError, listed
@@ -59,7 +59,7 @@ class CheckpointWriter:
         self.rule = settings.best or (BestRule(*self.best.rule) if self.best else None)
         self.longest_write = 0.0  # In seconds.
         self._folder, self._run_folder, self._tracked = folder, run_folder, tracked
-        self._store, self._keep = store, settings.keep
+        self._store, self._keep = store, settings.keep or DEFAULT_KEEP
         self._rank_files, self._scored = RankFiles(folder), ScoredWeights(tracked)
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None  # Of the thread, for `wait` to raise.

@@ -1,6 +1,5 @@
 """`onward check`: does this script resume to the same bits, and if not, why?"""
 
-import itertools
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,111 +7,91 @@ from pathlib import Path
 import numpy as np
 
 from onward import backends
-from onward.checkpoints import manifest
-from onward.checkpoints.checkpoint import Checkpoint
+from onward.backends.protocol import Array
 from onward.checkpoints.shards import whole_arrays
+from onward.cli.parting import Parting, checkpoint_of, logged_partings, state_parting
 from onward.cli.rerun import answer, rerun, scratch_folder
 from onward.cli.views.output import shown
-from onward.cli.views.show import first_difference
 from onward.errors import OnwardError, listed
+from onward.run.checks.survey import is_meter, is_timer
+from onward.rundir.finding import Finding
 from onward.rundir.reader import RunReader
 
-_CAUSES = {
-    "optimizer": "an untracked optimizer",
-    "scheduler": "an untracked scheduler",
-    "model": "an untracked model, such as an EMA copy",
-    "generator": "a private generator",
-    "object": "untracked state",
-    "tensor": "untracked tensors, such as an EMA copy",
-    "number": "untracked numbers",
-}
 
-
-def _checkpoint(folder: Path, step: int) -> Checkpoint:
-    return Checkpoint.open(folder / "run" / "checkpoints" / manifest.folder_name(step))
-
-
-def _parting(a: Path, b: Path) -> tuple[int, str] | None:
-    """The first step after which two runs differ, and in what."""
-    runs = RunReader(a / "run"), RunReader(b / "run")
-    logged = first_difference(runs[0].metrics, runs[1].metrics)
-    value = logged and (logged["step"], "the logged `{name}` ({a!r} and {b!r})".format(**logged))
-    for step in sorted({*runs[0].checkpoints} & {*runs[1].checkpoints}):
-        ours, theirs = _checkpoint(a, step), _checkpoint(b, step)
-        for name in ours.kinds:
-            for file in (f for f in ours.manifest.files if f.partition(".")[0] == name):
-                if ours.manifest.ranks != theirs.manifest.ranks and ".rank-" in file:
-                    continue
-                if ours.manifest.files[file] != theirs.manifest.files.get(file):
-                    also = f", and {value[1]}" if value and value[0] == step else ""
-                    return step, f"`{name}{_first_tensor(ours, theirs, file)}`{also}"
-        if value and value[0] <= step:
-            return value
-    if runs[0].checkpoints[-1] != runs[1].checkpoints[-1]:
-        return min(run.checkpoints[-1] for run in runs), "where the loop ends"
-    return value or None
-
-
-def _first_tensor(ours: Checkpoint, theirs: Checkpoint, file: str) -> str:
-    others = theirs.read(file).tensors if file in theirs.manifest.files else {}
-    record = ours.read(file)
-    for key in sorted(record.tensors, key=lambda key: record.tree.find(f'"tensor":"{key}"')):
-        if key not in others or record.tensors[key][1].tobytes() != others[key][1].tobytes():
-            return f".{key}"
-    return ""
-
-
-def _lost(a: Path, b: Path, step: int, ranks: int) -> dict[str, list[str]]:
-    """By kind, the untracked variables that the two runs have differently before `step`."""
-    found: dict[str, dict[str, None]] = {kind: {} for kind in _CAUSES}
+def _lost(a: Path, b: Path, step: int, ranks: int, *kinds: str) -> list[str]:
+    """The untracked variables of these kinds that the two runs have differently before `step`."""
+    found: dict[str, None] = {}
     for rank in range(ranks):
         first, ours, theirs = (
             answer(f, f"survey-{s}-{rank}") or {} for f, s in ((a, 0), (a, step), (b, step))
         )
         # What the loop itself makes, such as its last batch, does not exist before the first step.
         for name in (name for name in first if name in ours and name in theirs):
-            if ours[name] != theirs[name]:
-                found[ours[name][0]][name] = None
-    return {kind: list(names) for kind, names in found.items() if names}
+            if ours[name] != theirs[name] and ours[name][0] in kinds:
+                found[name] = None
+    return list(found)
 
 
-def _causes(a: Path, lost: dict[str, list[str]], before_stop: bool) -> Iterator[str]:
-    weighty = {kind: names for kind, names in lost.items() if kind not in ("tensor", "number")}
-    for kind, names in (
-        {k: v for k, v in weighty.items() if k == "generator"} if before_stop else weighty or lost
-    ).items():
-        advice = "Seed it and track it" if kind == "generator" else "Pass it to `run.track`"
-        other = ", or draw from the global generators" if kind == "generator" else ""
-        yield f"{_CAUSES[kind]}: {listed(names, 5)}. {advice}{other}."
-    if weighty.get("generator") if before_stop else lost:
-        return
-    generators = [
-        name for name, (kind, _) in (answer(a, "survey-0-0") or {}).items() if kind == "generator"
-    ]
-    if generators and not before_stop:
-        yield f"a private generator in the workers: {listed(generators, 5)}. Use the global ones."
-    elif before_stop:
+def _findings(*folders: Path) -> list[Finding]:
+    """What the runs' own checks have found, apart from their comparison of the steps."""
+    found = (x for folder in folders for x in RunReader(folder / "run").read_metadata().findings)
+    return list({x.key: x for x in found if x.key != ("proof", "computation")}.values())
+
+
+def _parting(a: Path, b: Path, stop: int, counters: list[str], meters: list[str]) -> Parting | None:
+    """The first difference that is not a timer's or a meter's."""
+    of_state = state_parting(a, b)
+    has_model = "model" in checkpoint_of(a, stop).kinds.values()
+
+    def counts(name: str, step: int) -> bool:
+        if of_state is not None:
+            return step <= of_state.step and not is_timer(name) and step > stop
+        if is_timer(name) or (step <= stop and has_model):  # It is a measurement.
+            return False
+        return not (meters and (is_meter(name) or not counters))
+
+    logged = [each for name, each in logged_partings(a, b).items() if counts(name, each.step)]
+    first = min(logged, default=None)
+    if first and of_state and first.step == of_state.step:
+        return Parting(first.step, f"{of_state.what}, and {first.what}")
+    return first or of_state
+
+
+def _causes(a: Path, b: Path, step: int, stop: int, counters: list[str]) -> Iterator[str]:
+    """For runs that part at `step`, although their checks have found nothing."""
+    if step <= stop and (unseeded := _lost(a, b, 0, 1, "generator")):
+        yield f"an unseeded generator: {listed(unseeded, 5)}. Make it with `run.seed`."
+    elif step <= stop:
         yield (
-            "a kernel that is not deterministic, since the runs part before the stop. On a GPU, "
-            "set `exact`. Else look for the clock, an unseeded generator, "
-            "or a model made before `start`."
+            "something that differs from launch to launch, since the runs part before the stop: "
+            "the clock, an unseeded generator, a model or data made before `start`, or a kernel "
+            "that is not deterministic."
+        )
+    elif counters:
+        yield (
+            f"an untracked counter or tensor: {listed(counters, 5)}. Keep it in a dict and track "
+            "that, or derive it from `step.index`."
         )
     else:
         yield "state that nothing tracks: a cache, a closure, or an attribute that the loop sets."
 
 
+def _values(dtype: str, array: Array) -> Array:
+    """Some of a tensor's values. NumPy cannot compute with float8, so that is left out."""
+    if "float8" in dtype:
+        return np.empty(0, np.float32)
+    return backends.arrays.from_numpy(array.ravel()[:65536], dtype)
+
+
 def _is_close(a: Path, b: Path, stop: int, end: int) -> bool:
     """Whether typical weights part by far less than they have moved since the stop."""
-    checkpoints = _checkpoint(a, stop), _checkpoint(a, end), _checkpoint(b, end)
+    checkpoints = checkpoint_of(a, stop), checkpoint_of(a, end), checkpoint_of(b, end)
     for name, keys in checkpoints[1].manifest.finite_weights.items():
         if checkpoints[1].kinds[name] != "model" or name not in checkpoints[0].kinds or not keys:
             continue
         tensors = [whole_arrays(checkpoint.files_of(name)) for checkpoint in checkpoints]
         before, ours, theirs = (
-            np.concatenate(
-                [backends.arrays.from_numpy(each[k][1], each[k][0]).ravel()[:65536] for k in keys]
-            )
-            for each in tensors
+            np.concatenate([_values(*each[key]) for key in keys]) for each in tensors
         )
         moved = ours != before
         if moved.any() and np.median(abs(ours - theirs)[moved]) > 0.02 * np.median(
@@ -149,37 +128,51 @@ def check(words: Sequence[str], steps: int, ranks: int) -> bool:
         if ranks > 1:
             shutil.copytree(b, c)
         run(b, steps)
-        lost, parting = _lost(a, b, stop, ranks), _parting(a, b)
-        # A number or a lone tensor may be a timer or a running loss, which harms nothing.
-        tensors = [name for name in lost.get("tensor", ()) if name[-1] == "]" or "." in name]
-        if parting is None and not tensors and lost.keys() <= {"tensor", "number"}:
-            on = f" on {ranks} ranks" if ranks > 1 else ""
-            print(
-                f"It resumes exactly{on}: stopped after step {stop}, "
-                f"it has the same bits at step {end}."
-            )
-            if lost:
-                print(
-                    "Not tracked, and without effect so far: "
-                    f"{shown(listed(itertools.chain(*lost.values()), 5))}."
-                )
-            if ranks > 1:
-                run(c, steps, 1)
-            return ranks == 1 or _judge_move(a, c, stop, end)
-        step, what = parting or (stop, "state that the checkpoint does not hold")
+        if not _judge_resume(a, b, stop, end, ranks):
+            return False
+        if ranks == 1:
+            return True
+        try:
+            run(c, steps, 1)
+        except OnwardError:
+            metadata = RunReader(c / "run").read_metadata()
+            kind, _, reason = (metadata.reason or "").partition(": ")
+            if not kind.endswith("OnwardError") or metadata.step != stop:
+                raise
+            print(shown(f"It refuses to continue on one rank: {reason}"))
+            return True
+        return _judge_move(a, c, stop, end)
+
+
+def _judge_resume(a: Path, b: Path, stop: int, end: int, ranks: int) -> bool:
+    counters, meters = (_lost(a, b, stop, ranks, *of) for of in (("number", "tensor"), ("meter",)))
+    parting, findings = _parting(a, b, stop, counters, meters), _findings(a, b)
+    if parting is None and not any(each.stops or each.kind == "proof" for each in findings):
+        on = f" on {ranks} ranks" if ranks > 1 else ""
         print(
-            shown(
-                f"It does not resume exactly. Stopped after step {stop}, "
-                f"it differs at step {step} in {what}."
-            )
+            f"It resumes exactly{on}: stopped after step {stop}, "
+            f"it has the same bits at step {end}."
         )
-        for cause in _causes(a, lost, before_stop=parting is not None and step <= stop):
+        if counters:
+            print(f"Not tracked, and without effect so far: {shown(listed(counters, 5))}.")
+        for finding in findings:
+            print(shown(finding.message))
+        return True
+    if parting is None:
+        print(f"It has the same bits at step {end}, but a run would be refused.")
+    else:
+        how = f"Stopped after step {stop}, it differs at step {parting.step} in {parting.what}."
+        print(shown(f"It does not resume exactly. {how}"))
+    for finding in findings:
+        print(shown(f"Cause: {finding.message}"))
+    if parting is not None and (not findings or parting.step <= stop):
+        for cause in _causes(a, b, parting.step, stop, counters):
             print(shown(f"Likely cause: {cause}"))
-        return False
+    return False
 
 
 def _judge_move(a: Path, c: Path, stop: int, end: int) -> bool:
-    parting = _parting(a, c)
+    parting = _parting(a, c, stop, [], _lost(a, c, stop, 1, "meter"))
     if parting is None:
         print("Continued on one rank, it has the same bits too.")
     elif not RunReader(a / "run").read_metadata().identity.exact and _is_close(a, c, stop, end):

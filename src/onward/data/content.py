@@ -33,7 +33,9 @@ def content_of(dataset: Any) -> Content:
     """This runs none of the dataset's code."""
     hashes = xxhash.xxh3_64(), xxhash.xxh3_64()
     for array in _arrays_in(dataset, _DEPTH):
-        hashes[array.dtype.kind in "fc"].update(np.ascontiguousarray(array).reshape(-1).view("u1"))
+        hashes[array.dtype.kind in "fc"].update(
+            np.ascontiguousarray(array).reshape(-1).view("u1").data
+        )
     return Content(*(each.hexdigest() for each in hashes))
 
 
@@ -58,7 +60,7 @@ def _datasets_in(dataset: Any) -> list[Any]:
     if type(dataset) is Mix:
         return [part.dataset for part in parts_of(dataset)]
     attributes = object_graph.attributes(dataset)
-    several = attributes.get("datasets")
+    several: Any = attributes.get("datasets")
     inner = [attributes.get("dataset"), *(several if type(several) in (list, tuple) else ())]
     return [each for each in inner if hasattr(each, "__getitem__") and not _is_table(each)]
 

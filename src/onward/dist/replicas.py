@@ -147,7 +147,7 @@ class Replicas:
             self.notice_wrappers(model)
 
     def notice_wrappers(self, model: Any) -> None:
-        """If the script has wrapped this model in DDP, or wrapped a parallel one, work with that."""
+        """Work with any DDP that the script itself has put in or around this model."""
         ids = set(map(id, distinct_parameters(model, self._backend)))
         alike = [
             each

@@ -23,8 +23,17 @@ _ORDER = operator.itemgetter(0, 1, 2)
 class EntryBuffer:
     """Takes logged values without waiting for the device, and gives them as numbers later."""
 
-    def __init__(self, current_step: Callable[[], int], scrub: Callable[[str], str] = str) -> None:
-        """Values count for `current_step()`. Text passes through `scrub`, which hides secrets."""
+    def __init__(
+        self,
+        current_step: Callable[[], int],
+        scrub: Callable[[str], str] = str,
+        score: tuple[str, Callable[[], None]] | None = None,
+    ) -> None:
+        """Values count for `current_step()`. Text passes through `scrub`, which hides secrets.
+
+        `score` has a name, and a function to call when that is logged outside a micro-batch.
+        """
+        self._score, self._is_in_micro_batch = score, False
         self.current_step, self._scrub = current_step, scrub
         self._micro_batch, self._weight, self._muted = 0, 1, False
         self._entries: list[Entry] = []
@@ -36,8 +45,10 @@ class EntryBuffer:
     def enter_micro_batch(self, number: int, samples: int) -> None:
         """Weight values by `samples` from now on. With 0 samples, they are dropped."""
         self._micro_batch, self._weight, self._muted = number, samples, not samples
+        self._is_in_micro_batch = True
 
     def leave_micro_batch(self) -> None:
+        self._is_in_micro_batch = False
         self._micro_batch, self._weight, self._muted = 0, 1, False
 
     def add(self, mapping: Mapping[str, Any] | None, weight: Any, named: dict[str, Any]) -> None:
@@ -65,6 +76,8 @@ class EntryBuffer:
             raise OnwardError(f"`weight` is {weight!r}. It must be a number, 0 or more.")
         if not self._muted:
             self._entries.append((self.current_step(), 0, self._micro_batch, weight, held))
+        if self._score and not self._is_in_micro_batch and self._score[0] in held:
+            self._score[1]()
 
     def _hold(self, value: Any, name: str) -> Any:
         held = values.hold(value, name)

@@ -56,12 +56,15 @@ class Evaluator:
             )
             if first is not None:
                 return first
+        row = {f"{name}/{key}": value for key, value in results.items()}
         if world.is_main():
-            self._context.entries.add_row(row := {f"{name}/{k}": v for k, v in results.items()})
+            self._context.entries.add_row(row)
             if row:
                 logger.info("step %d  %s", position.current_step(), self._parts.reporter.line(row))
         if isinstance(state, MicroBatches):
             self._parts.coordinator.note_evaluation()
+            if (rule := self._parts.writer.rule) and rule.name in row:
+                self._parts.writer.note_scored(position.current_step(), row[rule.name])
         elif state is None or isinstance(state, Waiting):
             self._parts.committer.flush_outside_loop(catching_up=catching_up)
         return results

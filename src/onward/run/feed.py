@@ -135,7 +135,7 @@ class Feed:
         def jobs() -> Iterator[Job]:
             for step in steps:
                 indices = reader.order(step + offset, seed)
-                digests[step] = xxhash.xxh3_64_intdigest(indices)
+                digests[step] = xxhash.xxh3_64_intdigest(indices.tobytes())
                 for number, cut in cuts[skip:] if step == index else cuts:
                     yield indices[cut], f"load/{step}/{number}"
 
@@ -171,7 +171,9 @@ class Feed:
         """A digest of the dataset's indices in a step, which is never 0."""
         digest = self._sample_digests.pop(index, None)
         if digest is None and self.reader is not None and self.stream is None:
-            digest = xxhash.xxh3_64_intdigest(self.reader.indices(index + self.plan.offset))
+            digest = xxhash.xxh3_64_intdigest(
+                self.reader.indices(index + self.plan.offset).tobytes()
+            )
         return (digest or 0) & 0xFFFFFFFF | 1
 
     def _close_batches(self) -> None:

@@ -20,8 +20,13 @@ class Leaving(enum.Enum):
     UNKNOWN = "A variable held the iterator, so it is closed some time after the loop was left."
 
 
-def how() -> Leaving:
-    """Call while a generator is being closed."""
+def how(*, thorough: bool) -> Leaving:
+    """Call while a generator is being closed.
+
+    Python hides an exception from the generators that it closes, but has already made its
+    traceback. That is nearly always among the collector's young objects, which are quick to search.
+    With `thorough`, all are searched.
+    """
     frame: FrameType | None = inspect.currentframe()
     wrappers = []
     while frame is not None:
@@ -34,7 +39,12 @@ def how() -> Leaving:
         return Leaving.UNKNOWN
     if _instruction(frame) in _AT_BREAK:
         return Leaving.ON_PURPOSE
-    if _is_raising([frame, *(each for each in wrappers if _instruction(each) not in _PASSING_ON)]):
+    frames = [frame, *(each for each in wrappers if _instruction(each) not in _PASSING_ON)]
+    objects = gc.get_referrers(*frames) if thorough else gc.get_objects(0) + gc.get_objects(1)
+    tracebacks = (each for each in objects if type(each) is TracebackType)
+    if any(
+        each.tb_frame in frames and each.tb_lasti == each.tb_frame.f_lasti for each in tracebacks
+    ):
         return Leaving.BY_EXCEPTION
     return Leaving.ON_PURPOSE if _instruction(frame) in _AT_END else Leaving.UNKNOWN
 
@@ -49,17 +59,3 @@ def _is_wrapper(frame: FrameType) -> bool:
     if not frame.f_code.co_flags & inspect.CO_GENERATOR or user_code.is_onward(file):
         return False
     return _instruction(frame) in _PASSING_ON or user_code.is_library(file)
-
-
-def _is_raising(frames: list[FrameType]) -> bool:
-    """Python hides an exception from the generators that it closes, but has made its traceback.
-
-    That traceback is new, so it is enough to search the collector's young generations.
-    """
-    young = (each for generation in (0, 1) for each in gc.get_objects(generation))
-    return any(
-        type(each) is TracebackType
-        and each.tb_frame in frames
-        and each.tb_lasti == each.tb_frame.f_lasti
-        for each in young
-    )

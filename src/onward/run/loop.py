@@ -26,7 +26,7 @@ COLLECTED = (
 )
 ITERATOR_IS_HELD = (
     "The loop was left in step {index} while a variable held its iterator, as after `numbered = "
-    "enumerate(run.steps(...))`. The run could not see when that was, so it has not saved the step. "
+    "enumerate(run.steps(...))`. The run could not see when, so it has not saved the step. "
     "Wrap `run.steps(...)` in the `for` line itself, or end the loop with `run.stop(reason)`."
 )
 
@@ -164,7 +164,7 @@ class Loop:
         """
         self.state = None
         try:
-            if (how := leaving.how()) is Leaving.ON_PURPOSE:
+            if (how := leaving.how(thorough=True)) is Leaving.ON_PURPOSE:
                 self._break(step)
             else:
                 self.state = CutShort(step.index, step.feed, how)

@@ -87,9 +87,7 @@ class MicroBatches:
         local, sizes, seed = feed.local, feed.plan.micro_batches, context.seeder
         replicas = context.replicas if feed.is_divided else None
         if self.state is not _BETWEEN_PASSES:
-            self._check_is_current()
-            self._refuse_unfinished_pass()
-            self._undo_failed_pass()
+            self._begin_again()
         self.state, self._passes, self._sums = _PASS_ABANDONED, self._passes + 1, ()
         first_entry, watch = len(context.entries), self._watch
         if replicas:
@@ -98,8 +96,7 @@ class MicroBatches:
             for round_ in range(feed.rounds):
                 # A rank that has no micro-batch left for this round repeats its last, unweighted.
                 taken = round_ if round_ < len(local) else len(local) - 1
-                if taken >= len(self._loaded):
-                    self._load(taken + 1)
+                self._load(taken + 1)
                 batch, number = self._loaded[taken], local[taken]
                 if context.accelerator is not None:
                     batch = to_device(batch, context.accelerator)
@@ -114,11 +111,7 @@ class MicroBatches:
                 if replicas:
                     self._end_micro_batch(replicas, number)
         except BaseException as error:
-            if (
-                not isinstance(error, GeneratorExit)
-                or leaving.how() is leaving.Leaving.BY_EXCEPTION
-            ):
-                self._failed = _FailedPass(first_entry, len(context.entries))
+            self._note_failure(error, first_entry)
             raise
         finally:
             if self.state is not _OVER:
@@ -136,8 +129,18 @@ class MicroBatches:
             self._watch.end_micro_batch()
         replicas.end_micro_batch(number)
 
-    def _undo_failed_pass(self) -> None:
-        """The new pass gets the draws of the one that failed, and none of what that one left."""
+    def _note_failure(self, error: BaseException, first_entry: int) -> None:
+        """A read has failed, or the script has left the pass, which may have been on purpose."""
+        if self.state is _OVER:
+            return
+        is_left = isinstance(error, GeneratorExit)
+        if not is_left or leaving.how(thorough=False) is leaving.Leaving.BY_EXCEPTION:
+            self._failed = _FailedPass(first_entry, len(self._context.entries))
+
+    def _begin_again(self) -> None:
+        """After a failed pass, the new one gets its draws and none of what it left."""
+        self._check_is_current()
+        self._refuse_unfinished_pass()
         if (failed := self._failed) is None:
             return
         self._failed, self._passes = None, self._passes - 1

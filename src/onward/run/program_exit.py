@@ -21,7 +21,7 @@ class ProgramExit:
         while frame.f_back is not None:
             frame = frame.f_back
         self._outermost = frame
-        sys.exit = self._note_and_exit  # type: ignore[assignment]
+        sys.exit = self._note_and_exit
 
     def _note_and_exit(self, status: Any = None, /) -> NoReturn:
         self._latest_call = (status,)

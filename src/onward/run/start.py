@@ -168,6 +168,12 @@ def _assemble(
         store, hosts, settings.timeout, position.current_step, signals.has_arrived, exit_now
     )
     cleanup.callback(watchdog.close)
+
+    def note_scored() -> None:
+        if position.current_step() > position.step:
+            writer.note_scored(position.current_step(), None)
+
+    score = (writer.rule.name, note_scored) if writer.rule else None
     context = Context(
         settings=settings,
         exact=folder.exact,
@@ -178,7 +184,7 @@ def _assemble(
         seeder=Seeder(folder.seed),
         scrub=secrets.scrub,
         position=position,
-        entries=EntryBuffer(position.current_step, secrets.scrub),
+        entries=EntryBuffer(position.current_step, secrets.scrub, score),
         watchdog=watchdog,
         findings=Findings(
             attempt, history.findings, position.current_step, secrets.scrub, history.first_format

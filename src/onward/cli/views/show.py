@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import os
 import shlex
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -81,8 +82,8 @@ def show(place: str, as_json: bool) -> None:
         print(f"Found at step {finding.step} ({state}): {shown(finding.message)}")
 
 
-def first_difference(a: list[Row], b: list[Row]) -> dict[str, Any] | None:
-    """The first step and name that both have logged, with other values."""
+def differences(a: list[Row], b: list[Row]) -> Iterator[dict[str, Any]]:
+    """Each step and name that both have logged with other values, from the first."""
 
     def by_step(rows: list[Row]) -> dict[int, Row]:
         merged: dict[int, Row] = {}
@@ -94,11 +95,10 @@ def first_difference(a: list[Row], b: list[Row]) -> dict[str, Any] | None:
     for step in sorted(first.keys() & second.keys()):
         for name, value in first[step].items() if first[step] != second[step] else ():
             if name in second[step] and repr(value) != repr(second[step][name]):
-                return {"step": step, "name": name, "a": value, "b": second[step][name]}
-    return None
+                yield {"step": step, "name": name, "a": value, "b": second[step][name]}
 
 
-def _differences(a: dict[str, Any], b: dict[str, Any]) -> dict[str, list[Any]]:
+def _changed_keys(a: dict[str, Any], b: dict[str, Any]) -> dict[str, list[Any]]:
     return {key: [a.get(key), b.get(key)] for key in {**a, **b} if a.get(key) != b.get(key)}
 
 
@@ -118,10 +118,10 @@ def diff(places: tuple[str, str], as_json: bool) -> None:
         "config": {
             key: [s.config.get(key) for s in summaries] for key in differing_keys(summaries)
         },
-        "versions": _differences(*versions),
-        "code": sorted(_differences(*(metadata.code for metadata in metadatas))),
+        "versions": _changed_keys(*versions),
+        "code": sorted(_changed_keys(*(metadata.code for metadata in metadatas))),
         "script": list(difflib.unified_diff(scripts[0], scripts[1], *places, lineterm="", n=2)),
-        "metrics": first_difference(*rows),
+        "metrics": next(differences(*rows), None),
     }
     if as_json:
         output.print_json(found)

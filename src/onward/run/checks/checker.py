@@ -157,7 +157,7 @@ class Checker:
             self._context.recorder.note_weights(self._position.step, digest)
 
     def at_sync(self, decision: Decision, feed: Feed) -> None:
-        """Call it before anything of the decision is written. It raises if the resume has parted."""
+        """Call it before the decision is carried out. It raises if the resume has parted."""
         found = (finding for report in decision.reports for finding in report.findings)
         self._findings.record(found, may_stop=False)
         self._resume_checks.at_sync([each.digests for each in decision.reports], world.rank(), feed)

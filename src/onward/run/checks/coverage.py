@@ -68,6 +68,8 @@ class Coverage:
         """A wrapper's state has its inner optimizer's, but a scheduler's does not."""
         if is_optimizer:
             self.optimizers.append(obj)
+            owner: Any = backends.owner_of(obj)
+            self._objects |= {id(each): each for each in owner.training.inner_optimizers(obj)}
         for part in object_graph.reachable(object_graph.attributes(obj).values(), depth=1):
             if (kind := plain_kind(part)) == "optimizer" and not is_optimizer:
                 self.scheduled.add(id(part))

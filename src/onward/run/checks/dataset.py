@@ -59,5 +59,5 @@ class DatasetCheck:
                 "dataset",
                 "workers",
                 "The loop changes the training data in place, but the workers go on with the copy "
-                "that they started with. Use `num_workers=0`, or make the change between two loops.",
+                "that they started with. Use `num_workers=0`, or change it between two loops.",
             )

@@ -88,14 +88,14 @@ def batch_digest(micro_batches: list[Any]) -> int:
 
 def combined(by_rank: list[Any]) -> Any:
     """One digest for all ranks, from a number or an array of them for each."""
-    total = np.asarray(by_rank[0], np.uint64)
+    total: Any = np.asarray(by_rank[0], np.uint64)
     for digests in by_rank[1:]:
         total = (total * 0x9E3779B1 + np.asarray(digests, np.uint64)) % 0xFFFFFFFB | 1
     return total
 
 
 def rows_of_run(by_rank: list[Array]) -> Array:
-    """The rows of all ranks as one. The samples are the same on each, and rank 0 has the weights."""
+    """The rows of all ranks as one. The samples are equal on all, and rank 0 has the weights."""
     rows = by_rank[0].copy()
     rows[:, BATCH : LOSS + 1] = combined([each[:, BATCH : LOSS + 1] for each in by_rank])
     return rows

@@ -41,14 +41,14 @@ class Fit:
                 )
 
 
-def _parts(path: str, obj: Any) -> Iterator[str]:
+def _parts(path: str, obj: Any, depth: int = 8) -> Iterator[str]:
     """What must already be there for a load: each object with state, and a model's parameters."""
     if (kind := kind_of(obj)) == "model":
         parameters = backends.owner_of_model(obj, "track").training.parameters(obj)
         yield from (f"{path}.{key} of shape {tuple(p.shape)}" for key, p in parameters.items())
     elif kind != "values":
         yield f"{path}, a {type(obj).__name__}"
-    elif isinstance(obj, dict | list | tuple):
+    elif depth and isinstance(obj, dict | list | tuple):
         for key, item in obj.items() if isinstance(obj, dict) else enumerate(obj):
             if type(item) not in (int, float):
-                yield from _parts(f"{path}.{key}", item)
+                yield from _parts(f"{path}.{key}", item, depth - 1)

@@ -33,7 +33,7 @@ def check_parallel(context: Context, objects: Mapping[str, Tracked]) -> None:
     if context.backend is None or context.replicas is None:
         return
     training, ops = context.backend.training, context.backend.tensors
-    tensors = (x for tracked in objects.values() for x in tracked.flat()[1].values())
+    tensors = (x for tracked in objects.values() for x in tracked.storable()[1].values())
     saved = {ops.identity(x) for x in tensors if ops.is_tensor(x)}
     for model in context.parallel_models:
         trained = filter(training.is_trainable, weights_of(model))

@@ -41,7 +41,7 @@ def compare_weights(context: Context, objects: Mapping[str, Tracked]) -> None:
             context.findings.notice(
                 "ranks",
                 parted[0].partition(".")[0],
-                f"The ranks' weights have parted: {listed(parted, 3)} on rank {rank} and on rank 0. "
+                f"The ranks' weights have parted: {listed(parted, 3)} on ranks 0 and {rank}. "
                 f"{cause} If the ranks differ on purpose, write `run.parallel(model, sync=False)`.",
             )
             return
@@ -50,8 +50,8 @@ def compare_weights(context: Context, objects: Mapping[str, Tracked]) -> None:
 def _cause(rates: dict[str, Any], other: dict[str, Any], is_trained: bool, is_all: bool) -> str:
     for name in (name for name in rates if repr(rates[name]) != repr(other.get(name))):
         return (
-            f"`{name}` has the learning rates {rates[name]} on rank 0 and {other.get(name)} there. "
-            "Step a scheduler on all ranks, and with one value, such as `dist.mean(loss)`."
+            f"`{name}` has the learning rates {rates[name]} on rank 0 and {other.get(name)} on "
+            "the other. Step a scheduler on all ranks, with one value such as `dist.mean(loss)`."
         )
     written = (
         "a forward pass or the script writes to the parameter from this rank's data; do that "

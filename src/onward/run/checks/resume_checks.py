@@ -132,5 +132,5 @@ class ResumeChecks:
             self._reporter.put_back_later_rows()
             raise OnwardError(
                 f"This attempt does not repeat the last one. {parting.message} Put that right, or "
-                f"add {spelt('resume')} to go on in spite of it, or {spelt('fresh')} to start again."
+                f"add {spelt('resume')} to go on all the same, or {spelt('fresh')} to start again."
             )

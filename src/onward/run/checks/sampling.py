@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -45,7 +46,7 @@ def whole_digest(tensor: Any) -> int:
     """A digest of all the values of a dense tensor."""
     ops: Any = backends.tensors_of(tensor)
     array = np.ascontiguousarray(ops.to_numpy(tensor)).reshape(-1)
-    return xxhash.xxh3_64_intdigest(array.view(np.uint8) if array.size else b"")
+    return xxhash.xxh3_64_intdigest(array.view(np.uint8).data if array.size else b"")
 
 
 def tree_digest(value: Any) -> int:
@@ -82,7 +83,7 @@ def _add(digest: xxhash.xxh3_64, value: Any, depth: int, *, reads_device: bool) 
 
 
 def _members(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return list(value)
     mapping = value if isinstance(value, Mapping) else object_graph.attributes(value)
     return [mapping[key] for key in sorted(mapping, key=str)]

@@ -6,6 +6,7 @@ import gc
 import operator
 import re
 import time
+from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from types import CellType, GeneratorType
 from typing import Any, NamedTuple
@@ -26,7 +27,9 @@ _MOST_TENSORS = 128  # Of a model, and layers of it.
 _WORDS = r"(?i)(^|[^a-z])({})s?($|[^a-z])"
 _EVALUATION = re.compile(r"(?i)(^|[^a-z])(val|test|eval|dev(?!ice)|held|sample|vis)")
 _TIMER = re.compile(
-    _WORDS.format(r"t\d|dt|tic|toc|time|timer|began|elapsed|sec|second|duration|eta")
+    _WORDS.format(
+        r"t\d|dt|tic|toc|time|timer|began|elapsed|sec|second|duration|eta|speed|throughput"
+    )
 )
 _METER = re.compile(_WORDS.format("meter|running|smooth|smoothed|avg|loss|losse|correct|mfu"))
 _RECORD = re.compile("(?i)best|min|max|lowest")
@@ -68,7 +71,7 @@ class Survey:
         return LoopCode(self._frames)
 
     def _members_of(self, value: Any) -> Members:
-        if backends.tensors_of(value) or _METER_CLASS.search(type(value).__name__):
+        if backends.tensors_of(value) or _is_meter_object(value):
             return ()
         if plain_kind(value) != "model":
             return () if self.coverage.has(value) else variables.members_of(value)
@@ -87,7 +90,7 @@ class Survey:
         seen: set[int] = set()
         for name, value in self.variables:
             if value is None or is_a(value, int | float | np.number):
-                yield Untracked(name, "meter" if _is_meter(name, value) else "number", value)
+                yield Untracked(name, "meter" if is_meter(name, value) else "number", value)
             elif type(value) not in PLAIN and id(value) not in seen:
                 seen.add(id(value))
                 kinds = () if self.coverage.has(value) else self._kinds_of(name, value)
@@ -97,7 +100,9 @@ class Survey:
         if backends.tensors_of(value):
             if id(value) in self._optimized:
                 return ("parameter",)
-            return ("meter",) if _is_meter(name, value) else ("tensor",)
+            return ("meter",) if is_meter(name, value) else ("tensor",)
+        if _is_meter_object(value):
+            return ("meter",)
         if (kind := plain_kind(value)) in ("model", "optimizer", "scheduler", "generator"):
             return (kind,)
         if any(base.__name__.endswith("Scaler") for base in type(value).__mro__):
@@ -106,7 +111,9 @@ class Survey:
             if self._is_for_evaluation(name, value):
                 return ()
             return ("loader", "passes") if is_a(value, Loader) else ("loader",)
-        return ("weights",) if self._has_shapes_of_weights(value) else ()
+        if self._has_shapes_of_weights(value):
+            return ("weights",)
+        return ("meter",) if is_a(value, list | deque) and is_meter(name) else ()
 
     @functools.cached_property
     def _optimized(self) -> set[int]:
@@ -152,7 +159,9 @@ class Survey:
         if backends.tensors_of(value):
             is_number = not len(value.shape) and kind != "parameter"
             return repr(value.item()) if is_number else sampling.tensor_digest(value)
-        if kind in ("number", "meter"):
+        if kind == "meter":
+            return sampling.tree_digest(value)
+        if kind == "number":
             return repr(value.item() if is_a(value, np.number) else value)
         if kind == "passes":
             return hand_use_of(value).training_passes
@@ -200,7 +209,13 @@ class Survey:
         return tuple(_position(each) or _numbers_in(each) for each in held)
 
 
-def _is_meter(name: str, value: Any) -> bool:
+def _is_meter_object(value: Any) -> bool:
+    if not any(_METER_CLASS.search(base.__name__) for base in type(value).__mro__):
+        return False
+    return plain_kind(value) != "model" or not weights_of(value)
+
+
+def is_meter(name: str, value: Any = None) -> bool:
     return is_timer(name, value) or bool(_METER.search(name) and not _RECORD.search(name))
 
 
