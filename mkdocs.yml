@@ -4,6 +4,7 @@ nav:
   - guarantees.md
   - run.md
   - configs.md
+  - checks.md
   - data.md
   - logging.md
   - checkpoints.md

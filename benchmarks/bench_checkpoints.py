@@ -77,7 +77,8 @@ def time_restoring():
         safetensors.torch.save_file(saved.state_dict(), "plain.safetensors")
         with quiet_run() as run, quiet():
             run.track(model=saved)
-            list(run.steps(steps=1))
+            for _ in run.steps(steps=1):
+                pass
 
         def restored(restore, model=model):
             last = model[-1][-1][-1].detach().zero_()
@@ -94,7 +95,8 @@ def time_restoring():
             began = time.perf_counter()
             with onward.start(dir="run") as run:
                 run.track(model=model)
-                list(run.steps(steps=1))
+                for _ in run.steps(steps=1):
+                    pass
             return Timed(time.perf_counter() - began, model[-1][-1][-1].sum().item())
 
         peers = {"safetensors, unverified": functools.partial(restored, unverified)}

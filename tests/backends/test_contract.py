@@ -1,4 +1,4 @@
-"""Every backend has all that `backends/protocol.py` declares.
+"""Every backend has all that `backends/protocol/` declares.
 
 The other files in this folder test what each protocol promises, on every backend.
 """
@@ -14,7 +14,7 @@ from onward import backends
 from onward.backends import protocol
 
 MODULES = typing.get_type_hints(protocol.Backend)  # Such as "tensors": Tensors.
-PROTOCOLS = [*MODULES.values(), protocol.KeyValueStore, protocol.Reducer]
+PROTOCOLS = [*MODULES.values(), protocol.KeyValueStore, protocol.Reducer, protocol.Wrapper]
 
 
 def methods(declared):
@@ -42,10 +42,11 @@ def test_a_backend_has_every_member_with_the_protocols_parameters(kit, module):
     assert_meets(getattr(backends.named(kit.name), module), MODULES[module])
 
 
-def test_so_have_its_store_and_its_reducer(kit):
+def test_so_have_its_store_its_reducer_and_its_wrapper(kit):
     backend = backends.named(kit.name)
     assert_meets(backend.group._Store, protocol.KeyValueStore)
     assert_meets(backend.sync._Reducer, protocol.Reducer)
+    assert_meets(backend.sync._Wrapper, protocol.Wrapper)
 
 
 def test_numpy_has_every_member_of_tensors():
@@ -55,7 +56,9 @@ def test_numpy_has_every_member_of_tensors():
 @pytest.mark.parametrize("declared", PROTOCOLS)
 def test_every_method_states_a_promise_and_is_called_by_these_tests(declared):
     tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    holder = next((name for name in MODULES if MODULES[name] is declared), r"(store|reducer)")
+    holder = next(
+        (name for name in MODULES if MODULES[name] is declared), r"(store|reducer|wrapper)"
+    )
     for name, method in methods(declared).items():
         assert method.__doc__, name
         assert re.search(rf"\b{holder}\.{name}\(", tests), name

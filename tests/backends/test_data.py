@@ -27,6 +27,19 @@ def reading(data, load, jobs, count=1, setup=lambda number: None, pin=False):
         close()
 
 
+def test_a_loaders_iterator_has_a_position_that_moves_as_it_is_read(kit, data):
+    loader = kit.data.DataLoader(
+        kit.data.TensorDataset([kit.tensor([1.0] * 4)]) if not kit.is_torch else range(4)
+    )
+    batches = iter(loader)
+    next(batches)
+    before = data.position(batches)
+    list(zip(range(3), batches, strict=False))
+    assert None not in (before, after := data.position(batches))
+    assert before != after
+    assert [data.position(other) for other in (loader, iter([1]), 3)] == [None] * 3
+
+
 def test_only_a_plain_tensor_dataset_has_columns(kit, data):
     x, y = kit.tensor([1.0, 2.0]), kit.tensor([3, 4])
     arguments = (x, y) if kit.is_torch else ([x, y],)

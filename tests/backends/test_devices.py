@@ -44,12 +44,28 @@ def test_the_environment_names_the_version_and_the_hardware_in_json(kit, devices
     assert found["device"]
 
 
-def test_being_deterministic_changes_no_result_on_the_cpu_and_lets_errors_through(kit, devices):
-    cpu, x = devices.select_device("cpu", 0), kit.tensor([1.0, 2.0])
-    with devices.be_deterministic(cpu):
-        assert (x @ x).item() == 5
-    with pytest.raises(KeyError), devices.be_deterministic(cpu):
+def test_deterministic_kernels_change_no_result_on_the_cpu_and_let_errors_through(kit, devices):
+    cpu, x, reported = devices.select_device("cpu", 0), kit.tensor([1.0, 2.0]), []
+    with devices.deterministic_kernels(cpu, False, False, reported.append):
+        assert ((x @ x).item(), devices.is_deterministic(cpu), reported) == (5, True, [])
+    with pytest.raises(KeyError), devices.deterministic_kernels(cpu, True, True, print):
         raise KeyError
+
+
+def test_chosen_operations_of_torch_run_in_the_strict_mode(torch_kit):
+    """Fused attention needs this on a GPU. On the CPU, `put_` shows which mode it ran in."""
+    from onward.backends.torch import kernels
+
+    torch = torch_kit.lib
+    arguments = torch.tensor([0]), torch.ones(1)
+    with kernels.strict_within(["put_"]):
+        assert torch.zeros(2).put_(*arguments).tolist() == [1, 0]
+        with kernels.deterministic(strict=False):
+            with pytest.raises(RuntimeError, match="does not have a deterministic"):
+                torch.zeros(2).put_(*arguments)
+            assert torch.is_deterministic_algorithms_warn_only_enabled()
+    with kernels.deterministic(strict=False), pytest.warns(UserWarning, match="put_"):
+        torch.zeros(2).put_(*arguments)
 
 
 @pytest.mark.parametrize(("variable", "expected"), [("", 1), ("2", 2)])
@@ -61,7 +77,7 @@ def test_torchs_threads_follow_the_variable_in_the_block(
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        with devices.be_deterministic(torch.device("cpu")):
+        with devices.fixed_threads():
             inside = torch.get_num_threads()
         assert (inside, torch.get_num_threads()) == (expected, 3)
     finally:

@@ -55,6 +55,13 @@ def collectives(kit):
     group.gather_rows(gathered := kit.tensor(np.zeros((2, 2))), kit.tensor([rank, 7.0]))
     saw["gather_rows"] = kit.array(gathered).tolist()
 
+    with group.counting() as count:
+        counts = [count(), count()]
+        kit.lib.distributed.all_reduce(kit.tensor([1.0]))
+        counts.append(count())
+        group.all_gather(rows, rows[0].copy())
+        saw["counting"] = np.sign(np.diff([*counts, count()])).tolist()
+
     store = group.store()
     saw["missing key"] = store.get("nobody's")
     store.put(f"from {rank}", "replaced")
@@ -121,6 +128,10 @@ def test_a_counter_gives_each_total_to_one_thread_of_one_rank(group_saw):
     assert sorted(first + second) == list(range(1, 41))
 
 
+def test_the_scripts_collectives_and_ours_are_counted(group_saw):
+    assert group_saw["counting"] == on_both([0, 1, 1])
+
+
 def gradients(kit):
     """The loss is `(x * weight).sum()`, so a rank's own gradient is its x: 1 or 3."""
     import os
@@ -159,12 +170,19 @@ def gradients(kit):
         saw["reached by one rank"] = found(model)
 
         wrap = kit.nn.parallel.DistributedDataParallel if kit.is_torch else kit.lib.DataParallel
-        wrapper = wrap(model := Model())
-        saw["take_over"] = sync.take_over(Model()), sync.take_over(wrapper)
-        wrapper(x).backward()
-        saw["taken over"] = found(model)
-        saw["keys"] = list(training.state(wrapper)), list(training.parameters(wrapper))
-        saw["is_sharded"] = sync.is_sharded(model), sync.is_sharded(wrapper)
+        wrapped = wrap(model := Model(), find_unused_parameters=True)
+        [wrapper] = sync.wrappers(wrapped)
+        saw["wrappers"] = sync.wrappers(Model()), sync.wrappers(wrapped) == [wrapper]
+        wrapper.prepare()
+        wrapped(x).backward()
+        saw["prepared"] = found(model)
+        wrapper.in_micro_batches(True)
+        loss = wrapped(x)
+        wrapper.switch_off()
+        loss.backward()
+        saw["switched off"] = found(model)
+        saw["keys"] = list(training.state(wrapped)), list(training.parameters(wrapped))
+        saw["is_sharded"] = sync.is_sharded(model), sync.is_sharded(wrapped)
 
     cases()  # In a function, so that nothing refers to the group afterwards.
     backend.group.leave()
@@ -189,9 +207,10 @@ def test_a_rank_whose_loss_does_not_reach_the_model_counts_as_zero(sync_saw):
     assert sync_saw["reached by one rank"] == on_both([1.5, None])
 
 
-def test_a_wrapper_that_was_taken_over_exchanges_nothing(sync_saw):
-    assert sync_saw["take_over"] == on_both((False, True))
-    assert sync_saw["taken over"] == ([1, None], [3, None])
+def test_a_wrapper_averages_until_it_is_switched_off_even_after_a_forward_pass(sync_saw):
+    assert sync_saw["wrappers"] == on_both(([], True))
+    assert sync_saw["prepared"] == on_both([2, None])
+    assert sync_saw["switched off"] == ([3, None], [5, None])
 
 
 def test_a_wrapper_changes_no_key_and_shards_nothing(sync_saw):

@@ -47,7 +47,8 @@ def test_the_true_best_is_kept_through_a_restart(mode, scores, best, evaluated):
 def test_a_score_between_loops_makes_that_step_the_best():
     with onward.start(dir="run", best="max test/score", keep=1) as run:
         for total, score in enumerate([1, 3, 2], 1):
-            list(run.steps(steps=total))
+            for _ in run.steps(steps=total):
+                pass
             with run.evaluate("test", onward.Loader([0], 1)) as evaluation:
                 evaluation.log(score=score)
     assert (onward.open_run("run").checkpoints, onward.open_run("run").load(step="best")) == (
@@ -64,3 +65,26 @@ def test_rotation_keeps_the_last_few_and_a_misspelt_rule_is_reported(capsys):
     assert "Did you mean `loss`" in capsys.readouterr().err
     with pytest.raises(OnwardError, match="no best checkpoint"):
         onward.open_run("run").load(step="best")
+
+
+def test_a_resume_remembers_keep_unless_it_is_given_again():
+    def train(steps, **settings):
+        with onward.start({"steps": steps}, dir="run", checkpoint_every=2, **settings) as run:
+            for _ in run.steps(steps=steps):
+                pass
+        return len(onward.open_run("run").checkpoints)
+
+    assert [train(12, keep=100), train(14, resume=True), train(16, resume=True, keep=2)] == [
+        6,
+        7,
+        2,
+    ]
+
+
+def test_the_best_is_found_among_many_evaluations_in_one_step():
+    with onward.start(dir="run", best="max set0/score", framework="none") as run:
+        for step in run.steps(steps=2):
+            for number in range(75):
+                with run.evaluate(f"set{number}", onward.Loader([0], 1)) as evaluation:
+                    evaluation.log(score=-step.index)
+    assert onward.open_run("run").load(step="best") == 1

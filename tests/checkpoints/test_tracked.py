@@ -134,7 +134,8 @@ def test_a_buffer_of_another_shape_is_refused_unless_its_layer_takes_it(kit):
         with onward.start(dir="run", **settings) as run:
             (model := kit.nn.Linear(1, 1)).register_buffer("table", kit.tensor([1.0] * size))
             run.track(model=model)
-            list(run.steps(steps=2))
+            for _ in run.steps(steps=2):
+                pass
 
     script(1)
     with pytest.raises(OnwardError, match="(?s)`model` does not fit the checkpoint.*table"):
@@ -157,7 +158,8 @@ def test_compiled_wrapped_and_bare_models_load_each_others_checkpoints(torch_kit
     for number, saved_as in enumerate(forms):
         with onward.start(dir=f"run{number}", seed=number) as run:
             run.track(model=saved_as(model := torch_kit.net()))
-            list(run.steps(steps=1))
+            for _ in run.steps(steps=1):
+                pass
         for loaded_as in forms:
             onward.open_run(run.dir).load(model=loaded_as(other := torch_kit.net()))
             assert torch_kit.bits(other) == torch_kit.bits(model)

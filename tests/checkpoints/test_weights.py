@@ -16,7 +16,7 @@ def starting_from(kit, weights, **settings):
     with onward.start(weights=weights, **settings) as run:
         model, copy = kit.net(), kit.net()
         run.track(net=model, ema=copy)
-        taken = len(list(run.steps(steps=1)))
+        taken = len([step.index for step in run.steps(steps=1)])
     assert kit.bits(model) == kit.bits(copy)
     return run.dir, kit.weights(model), taken
 

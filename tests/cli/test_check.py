@@ -14,24 +14,25 @@ from processes import clean_environment, command, wait_for
 @pytest.mark.parametrize(
     ("flaw", "expected"),
     [
-        (
-            "optimizer",
-            r"step 4 in `model.1.weight`.*\nLikely cause: an untracked optimizer: `optimizer`",
-        ),
-        (
-            "scheduler",
-            r"step 4 in `optimizer`.*\nLikely cause: an untracked scheduler: `scheduler`",
-        ),
-        ("ema", r"\nLikely cause: an untracked model, such as an EMA copy: `ema`"),
-        ("rng", r"step 4 in .* the logged `loss`.*\nLikely cause: a private generator: `rng`"),
-        ("kernel", r"step 1 in .*\nLikely cause: a kernel that is not deterministic"),
+        ("optimizer", r"step 4 in `model.1.weight`.*\nCause: `optimizer` is an optimizer"),
+        ("scheduler", r"step 4 in `optimizer`.*\nCause: `scheduler` is a scheduler"),
+        ("ema", r"would be refused.\nCause: `ema` is a model"),
+        ("rng", r"step 4 in .* the logged `loss`.*\nCause: `rng` is a random generator"),
+        ("kernel", r"step 1 in .*\nLikely cause: something that differs from launch to launch"),
+        ("counter", r"step 4 in .*\nLikely cause: an untracked counter or tensor: `taken`\."),
     ],
 )
 def test_check_names_the_step_the_tensor_and_the_cause(write, flaw, expected):
     done = command("check", write("train.py", SCRIPT), f"flaw={flaw}")
-    assert (done.returncode, done.stdout.count("Likely cause")) == (1, 1), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count("ause: ")) == (1, 1), done.stdout + done.stderr
     assert re.search(expected, done.stdout), done.stdout
     assert [path.name for path in Path().iterdir()] == ["train.py"]
+
+
+def test_check_passes_meters_timers_and_a_counter_that_affects_nothing(write):
+    done = command("check", write("train.py", SCRIPT), "flaw=meters")
+    assert (done.returncode, done.stdout[:18]) == (0, "It resumes exactly"), done.stdout
+    assert "without effect so far: `taken`." in done.stdout
 
 
 def test_check_passes_the_starters(framework):

@@ -60,7 +60,8 @@ def test_a_stream_resumes_from_every_step(kit, stateful, workers):
             streaming(kit, stateful, workers, stop_at=step)
     assert streaming(kit, stateful, workers) == unbroken
     assert sorted(n for row in unbroken for n, _ in ast.literal_eval(row))[:2] == [0, 0]
-    assert not stateful or workers or os.path.getsize("read") == 2 * 48
+    # Each of the two runs reads 48 samples, and each resume reads its last batch of 6 again.
+    assert not stateful or workers or os.path.getsize("read") == 2 * 48 + 7 * 6
 
 
 def test_a_stream_changes_ranks_unless_it_shards_itself():
@@ -143,7 +144,8 @@ def test_a_stream_with_state_that_it_does_not_tell_resumes_by_replay(torch_kit, 
             with pytest.raises(OnwardError, match="second dataset object"):
                 run.evaluate("train", loader)
             with pytest.raises(OnwardError, match="through another Loader"):
-                list(run.steps(onward.Loader(loader.dataset, 8), steps=11))
+                for _ in run.steps(onward.Loader(loader.dataset, 8), steps=11):
+                    pass
         return onward.open_run(run.dir).metrics
 
     for step in (3, 4, 6, None):

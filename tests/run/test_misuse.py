@@ -33,10 +33,11 @@ def backward_outside(kit, run, model):
 
 
 def bare_backward(kit, run, model):
-    run.track(model=model)
+    run.track(model=model, optimizer=(optimizer := kit.optimizer("SGD", model.parameters(), 0.1)))
     for step in run.steps(Loader(toys.arrays(), 8, micro_batch_size=4), steps=1):
         for x, y in step:
             kit.loss(model, x, y).backward()
+        kit.update(optimizer)
 
 
 def inside_the_loop(kit, run, model):
@@ -86,7 +87,7 @@ def test_on_one_rank(kit, script, expected):
         ({"names": ["model"]}, "has `extra`, which nothing tracks"),
         ({"names": ["model", "extra", "new"]}, "`new` is tracked, but"),
         ({"norm": False}, "not in the saved weights: `3.weight`.*not in the model: `1.weight`"),
-        ({"count": 41}, "length was 40 and is now 41.*--weights"),
+        ({"count": 41}, "length was 40 and is now 41.*ONWARD_WEIGHTS"),
         ({"size": 4}, "batch size was 8 and is now 4"),
     ],
 )
@@ -114,7 +115,8 @@ def test_a_random_split_before_start_is_refused_on_a_resume(kit, form):
             "arrays": (x[rows] * scale, y[rows]),
         }
         with onward.start(dir="run", **settings) as run:
-            list(run.steps(Loader(splits.get(form) or list(x[rows]), 8), steps=2))
+            for _ in run.steps(Loader(splits.get(form) or list(x[rows]), 8), steps=2):
+                pass
 
     with pytest.raises(SystemExit):
         script(0, stop_at=1)
@@ -159,20 +161,3 @@ def test_on_several_ranks(mistake, expected):
     job = launch(on_ranks, 2, mistake=mistake).wait()
     assert (job.statuses, job.output.count(expected)) == ([1, 1], 1), job.output
     assert onward.open_run("run").checkpoints == []
-
-
-def drifting(kit):
-    with onward.start(dir="run", checkpoint_every=1) as run:
-        model = run.parallel(kit.net())
-        run.track(
-            model=model, optimizer=(optimizer := kit.optimizer("SGD", model.parameters(), 0.5))
-        )
-        for step in run.steps(steps=3):
-            if (step.index, onward.dist.rank()) == (1, 1):  # As a plateau in its own loss would.
-                onward.set_lr(optimizer, 0.25)
-
-
-def test_ranks_whose_rates_have_parted_save_nothing_more(framework):
-    job = launch(drifting, 2, framework).wait()
-    assert "learning rates [[0.5]] on rank 0 and [[0.25]] on rank 1" in job.output
-    assert (job.statuses, onward.open_run("run").checkpoints) == ([1, 1], [1])

@@ -70,7 +70,7 @@ def test_another_seed_gives_another_run(kit):
     assert toys.train(kit, dir="a")[0]["bits"] != toys.train(kit, dir="b", seed=1)[0]["bits"]
 
 
-def test_a_late_resume_reads_no_earlier_sample():
+def test_a_late_resume_reads_no_earlier_batch_but_the_last():
     read = []
 
     class Spy:
@@ -86,7 +86,7 @@ def test_a_late_resume_reads_no_earlier_sample():
             loader = onward.Loader(Spy(), 1, collate_fn=list)
             for step in run.steps(loader, steps=30_002):
                 list(step)
-            return [int(loader.indices(step)[0]) for step in (30_000, 30_001)]
+            return [int(loader.indices(step)[0]) for step in (29_999, 30_000, 30_001)]
 
     with pytest.raises(SystemExit):
         train(stop_at=30_000)

@@ -148,7 +148,8 @@ def test_only_leaving_on_purpose_ends_a_loop_and_that_is_saved_at_once(leave):
             del held
         if not on_purpose:
             with pytest.raises(OnwardError, match="half done"):
-                list(run.steps(steps=10))
+                for _ in run.steps(steps=10):
+                    pass
     stored = onward.open_run("run")
     assert (stored.checkpoints, stored.status) == (
         ([2], "finished") if on_purpose else ([], "paused")
@@ -209,7 +210,8 @@ def test_what_happens_between_loops_does_not_replace_the_best():
             run.log(score=1)
         state["weights"] = "reset"
         run.save()
-        list(run.steps(steps=2))
+        for _ in run.steps(steps=2):
+            pass
     assert (onward.open_run("run").load(state=state), state) == (1, {"weights": "trained"})
 
 
@@ -290,7 +292,9 @@ def test_without_the_checkpoint_of_a_loops_end_a_resume_must_be_asked_for(torch_
     with pytest.raises(SystemExit):
         two_phases(torch_kit, dir="run", stop_at=6)
     shutil.rmtree("run/checkpoints/step-00000004")
-    with pytest.raises(OnwardError, match="step-00000004.* is missing.*accept that with --resume"):
+    with pytest.raises(
+        OnwardError, match="step-00000004.* is missing.*accept that with ONWARD_RESUME=1"
+    ):
         two_phases(torch_kit, dir="run")
     assert two_phases(torch_kit, dir="run", resume=True) == unbroken
 
@@ -357,9 +361,11 @@ def test_a_freeze_between_loops_that_the_script_now_has_holds(torch_kit):
     def script(frozen, **settings):
         with contextlib.suppress(SystemExit), onward.start(dir="run", **settings) as run:
             run.track(model=(model := torch_kit.net()))
-            list(run.steps(steps=1))
+            for _ in run.steps(steps=1):
+                pass
             torch_kit.freeze(model[0].bias, frozen)
-            list(run.steps(steps=3))
+            for _ in run.steps(steps=3):
+                pass
         return model[0].bias.requires_grad
 
     assert (script(False, stop_at=2), script(True)) == (True, False)
@@ -392,7 +398,8 @@ def test_a_model_can_be_replaced_between_loops_and_a_teacher_within_one(framewor
 def test_the_score_of_a_model_that_no_checkpoint_has_marks_none_as_the_best(torch_kit):
     with onward.start(dir="run", best="max test/score") as run:
         run.track(model=torch_kit.net())
-        list(run.steps(steps=1))
+        for _ in run.steps(steps=1):
+            pass
         run.track(head=torch_kit.net())
         with run.evaluate("test", Loader([0], 1)) as evaluation:
             evaluation.log(score=1)

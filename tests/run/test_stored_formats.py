@@ -49,7 +49,9 @@ def read_json(path):
 
 
 def timeless(manifest):
-    return {key: value for key, value in manifest.items() if key not in ("time", "checksum")}
+    """Without what format 2 has added: the checks' part, and a stream's position a step earlier."""
+    files = {name: entry for name, entry in manifest["files"].items() if "_stream" not in name}
+    return manifest | dict.fromkeys(("time", "checksum", "format")) | {"files": files}
 
 
 def train(name, ranks, **variables):
@@ -71,7 +73,7 @@ def test_a_paused_run_continues_to_the_bytes_that_its_release_gives_unbroken(nam
 
 
 @pytest.mark.parametrize("name", PAUSED)
-def test_a_new_run_stores_what_the_release_stored(name):
+def test_a_new_run_stores_what_the_release_stored_and_what_the_checks_need(name):
     fixture, (ranks, step) = FIXTURES / f"format-1-{name}", PAUSED[name]
     shutil.copy(fixture / "train.py", ".")
     assert train(name, ranks, ONWARD_STOP_AT=step).statuses == [75] * ranks
@@ -81,12 +83,15 @@ def test_a_new_run_stores_what_the_release_stored(name):
     assert onward.open_run(folder).checkpoints == onward.open_run(released).checkpoints
     for old in released.glob("checkpoints/*/manifest.json"):
         new = folder / old.relative_to(released)
-        assert json.dumps(timeless(read_json(new))) == json.dumps(timeless(read_json(old)))
+        assert timeless(read_json(new)) | {"checks": None} == timeless(read_json(old)) | {
+            "checks": None
+        }
     old, new = (read_json(each / "run.json") for each in (released, folder))
+    assert [new.pop(key) for key in ("first_format", "deterministic", "keep")] == [2, True, 3]
     assert list(new) == list(old)
     assert list(new["attempts"][0]) == list(old["attempts"][0])
     assert new["code"]["train.py"] == old["code"]["train.py"]
-    varying = dict.fromkeys(("id", "attempts", "reason", "code"))
+    varying = dict.fromkeys(("id", "attempts", "reason", "code", "format"))
     assert new | varying == old | varying
 
 

@@ -188,6 +188,7 @@ def test_the_folder_records_where_the_run_came_from(write):
             "checkpoints",
             "code",
             "config.yaml",
+            "digests",
             "log.txt",
             "logs",
             "media",
@@ -239,7 +240,8 @@ def test_a_notebook_can_start_again_without_closing():
 def test_a_resume_that_is_refused_leaves_the_run_as_it_was():
     def train(size, **settings):
         with onward.start({"size": size}, dir="run", **settings) as run:
-            list(run.steps(onward.Loader(range(9), size), steps=2))
+            for _ in run.steps(onward.Loader(range(9), size), steps=2):
+                pass
 
     train(2)
     with pytest.raises(OnwardError, match="batch size was 2"):

@@ -102,7 +102,8 @@ def test_an_outage_in_mid_upload_stalls_nothing_and_is_caught_up(bucket, capsys)
 def test_a_finished_run_says_that_its_mirror_failed_and_the_same_command_mends_it(bucket):
     def script(outage):
         with onward.start(dir="run", mirror=bucket.url) as run:
-            list(run.steps(steps=2))
+            for _ in run.steps(steps=2):
+                pass
             bucket.down = outage
 
     with pytest.raises(OnwardError, match="The mirror is not up to date"):
@@ -133,7 +134,8 @@ def test_only_new_bytes_are_sent(bucket):
 def test_fresh_sets_the_mirrors_copy_aside_too(place):
     for steps in (3, 1):
         with onward.start({"steps": steps}, dir="run", mirror=place, fresh=True) as run:
-            list(run.steps(steps=steps))
+            for _ in run.steps(steps=steps):
+                pass
     assert [onward.open_run(f"{place}/{name}").checkpoints for name in ("run", "run.old-1")] == [
         [1],
         [3],
@@ -192,7 +194,8 @@ def test_a_launch_that_is_refused_leaves_the_mirror_alone():
     def script(name):
         with onward.start(dir="run", mirror="copies") as run:
             run.track(**{name: {}})
-            list(run.steps(steps=1))
+            for _ in run.steps(steps=1):
+                pass
 
     script("a")
     before = Path("copies/run/run.json").read_text()

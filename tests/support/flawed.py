@@ -11,17 +11,24 @@ with onward.start(config, checkpoint_every=4, mirror="copies") as run:
     optimizer = torch.optim.Adam(model.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
     ema, rng, began = copy.deepcopy(model), np.random.default_rng(0), 0.0
-    objects = dict(model=model, optimizer=optimizer, scheduler=scheduler, ema=ema, rng=rng)
+    meter, taken, timers = onward.Meter(), 0, {"elapsed": 0.0}
+    objects = dict(timers=timers, model=model, optimizer=optimizer, scheduler=scheduler)
+    objects |= dict(ema=ema, rng=rng)
     run.track(**{name: thing for name, thing in objects.items() if name != config.flaw})
     del objects
     for step in run.steps(onward.Loader(x, 4, micro_batch_size=2), epochs=1):
         for batch in step:
             noise = os.getpid() * 1e-5 * (config.flaw == "kernel")
             noise += onward.dist.world_size() ** 4 * (config.flaw == "ranks")
+            noise += taken * (config.flaw == "counter")
             loss = (model(batch) + rng.random() * (config.flaw == "rng") + noise).square().mean()
             step.backward(loss)
             run.log(loss=loss)
         optimizer.step(), optimizer.zero_grad(), scheduler.step()
         ema[1].weight.data.lerp_(model[1].weight.data, 0.1)
-        began = time.time()
+        if config.flaw == "meters":
+            meter.update(loss.item())
+            timers["elapsed"] += time.time() - began
+            run.log(smooth_loss=meter.mean, samples_per_day=3e5 / (time.time() - began))
+        began, taken = time.time(), taken + 1
 """

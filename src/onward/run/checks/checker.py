@@ -52,7 +52,8 @@ class Checker:
         self._saved: ForChecks | None = None  # Of the checkpoint that the attempt resumed from.
         self._dataset: DatasetCheck | None = None
         self._watch: StepWatch | None = None  # Of the current step, if it is one of the first.
-        self._loop_start = self._looked_at = 0  # Steps.
+        self._loop_start = 0  # The step.
+        self._is_checked = True  # Whether the script has taken no step since the checks last ran.
         self._same_gradients = 0  # In how many of the loop's first steps.
         self._gathers = False
         self._weights_wanted: set[int] = set()
@@ -80,10 +81,11 @@ class Checker:
         self._fit.begin_loop()
         if checkpoint is not None and self._saved is not None:
             self._untracked.report_fallen_back(self._saved.counters)
-        self._loop_start = self._looked_at = self._position.step
+        self._loop_start, self._is_checked = self._position.step, True
         self._same_gradients = 0
 
     def begin_step(self, feed: Feed) -> StepWatch | None:
+        self._is_checked = False
         if (taken := self._position.step - self._loop_start) < FIRST_STEPS:
             self._watch = StepWatch(self._context, has_data=bool(feed.reader), is_first=not taken)
         return self._watch
@@ -122,7 +124,7 @@ class Checker:
 
     def _look(self, *, is_early: bool, may_stop: bool) -> None:
         assert self._dataset is not None
-        taken, self._looked_at = self._position.step - self._loop_start, self._position.step
+        taken, self._is_checked = self._position.step - self._loop_start, True
         survey = self._untracked.survey()
         self._untracked.look(survey, is_early=is_early, search_heap=may_stop and taken == 1)
         self._fit.look(self._untracked.ignored, is_early=may_stop)
@@ -141,7 +143,7 @@ class Checker:
         began, position = time.monotonic(), self._position
         if began >= self._next_weights_at and position.step > self._loop_start and world.is_main():
             self._note_weights()
-            if position.step > self._looked_at:
+            if not self._is_checked:
                 self._fit.look(self._untracked.ignored, is_early=False)
             self._next_weights_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
         rows = self._context.recorder.drain(self._resume_checks.conditions)
@@ -165,7 +167,7 @@ class Checker:
     def at_save(self) -> ForChecks:
         """Run the checks, and return what the checkpoint is to hold for those of a resume."""
         assert self._dataset is not None
-        if self._position.step > self._looked_at:
+        if not self._is_checked:
             self._look(is_early=False, may_stop=False)
         elif self._position.step > self._loop_start:
             self._dataset.look()
