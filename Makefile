@@ -8,7 +8,7 @@ NEEDS_test := -e '.[torch,paddle,report,s3,slurm,tensorboard]' scikit-learn \
 	datasets hydra-core ipykernel tensorboard torchmetrics
 NEEDS_bench := -e '.[torch,paddle,report]' accelerate hydra-core lightning-fabric mmengine torchdata
 
-.PHONY: demo test bench chaos
+.PHONY: demo test bench chaos scripts
 .PRECIOUS: .venv-%/ready
 
 demo: .venv-demo/ready
@@ -29,6 +29,9 @@ bench: .venv-bench/ready
 
 chaos: .venv-test/ready
 	.venv-test/bin/python tests/support/chaos.py --faults 200
+
+scripts: .venv-test/ready
+	.venv-test/bin/python tests/support/generated.py --scripts 500
 
 .venv-%/ready: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv .venv-$*

@@ -47,6 +47,13 @@ def attributes(obj: Any) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
+@functools.lru_cache(maxsize=1024)
+def is_proxy(kind: type) -> bool:
+    """Whether even `isinstance` would run the code of such an object, as of a lazy one."""
+    is_own = ("__class__" in vars(base) for base in kind.__mro__[:-1])
+    return any(is_own) or isinstance(kind.__getattribute__, FunctionType)
+
+
 def is_a(obj: Any, kinds: Any) -> bool:
     """`isinstance`, without asking a proxy for its `__class__`."""
     return issubclass(type(obj), kinds)
@@ -123,7 +130,10 @@ def reachable(roots: Iterable[Any], depth: int = 8) -> list[Any]:
         new = {
             id(obj): obj
             for obj in level
-            if type(obj) not in PLAIN and id(obj) not in found and not is_a(obj, _OPAQUE)
+            if type(obj) not in PLAIN
+            and id(obj) not in found
+            and not is_a(obj, _OPAQUE)
+            and not is_proxy(type(obj))
         }
         found |= (new := dict(itertools.islice(new.items(), _MOST_OBJECTS - len(found))))
         level = [held for obj in new.values() for held in _held_by(obj)]

@@ -14,7 +14,7 @@ from processes import command, launch
 def scoring(kit, known=True, update_first=False, scorer=None, sharded=False, **settings):
     """The weights count the updates. Gives their value at the end."""
     scores = [1.0, 3.0, 5.0, 2.0, 4.0]  # The third step is the best.
-    with onward.start(**{"dir": "run", "best": "max score", **settings}) as run:
+    with onward.start(**{"dir": "run", "best": "max test/score", **settings}) as run:
         kit.fill((model := kit.nn.Linear(2, 2)).weight, 0)
         if sharded:
             from torch.distributed.fsdp import fully_shard
@@ -29,9 +29,11 @@ def scoring(kit, known=True, update_first=False, scorer=None, sharded=False, **s
         for step in run.steps(steps=5):
             if update_first:
                 update()
-            if scorer in (None, onward.dist.rank()):
-                run.log(score=scores[step.index])
-                run._parts.writer.note_scored(step.index + 1, scores[step.index] if known else None)
+            if known:
+                with run.evaluate("test", onward.Loader([0, 1], 2)) as evaluation:
+                    evaluation.log(score=scores[step.index])
+            elif scorer in (None, onward.dist.rank()):
+                run.log({"test/score": scores[step.index]})
             if not update_first:
                 update()
     return None if sharded else model.weight[0, 0].item()
@@ -70,15 +72,14 @@ def test_weights_that_stay_as_they_were_scored_are_saved_once(kit):
 
 
 def test_a_score_that_cannot_be_the_best_costs_no_copy(torch_kit, monkeypatch):
-    with onward.start(dir="run", best="max score") as run:
+    with onward.start(dir="run", best="max test/score") as run:
         run.track(model=torch_kit.nn.Linear(2, 2))
         for step in run.steps(steps=3):
-            run.log(score=1.0)
-            if step.index == 2:
-                with monkeypatch.context() as patch:
+            with monkeypatch.context() as patch:
+                if step.index:
                     patch.setattr(Snapshots, "take", lambda *_: pytest.fail("it took a copy"))
-                    for score in (1.0, 0.5, float("nan")):
-                        run._parts.writer.note_scored(3, score)
+                with run.evaluate("test", onward.Loader([0], 1)) as evaluation:
+                    evaluation.log(score=[1.0, 0.5, float("nan")][step.index])
     assert loaded(torch_kit)[0] == 1
 
 
@@ -99,7 +100,6 @@ def test_a_better_score_after_the_loop_belongs_to_the_last_weights():
         run.track(weights=(weights := np.zeros(1)))
         for _ in run.steps(steps=1):
             run.log(score=1.0)
-            run._parts.writer.note_scored(1, 1.0)
             weights += 1
         assert scored_files() == ["weights.scored.safetensors"]
         run.log(score=2.0)
@@ -113,7 +113,6 @@ def test_saving_the_best_step_again_keeps_its_scored_weights():
             run.track(weights=(weights := np.zeros(1)))
             for step in run.steps(steps=steps):
                 run.log(score=step.index)
-                run._parts.writer.note_scored(step.index + 1, step.index)
                 weights += 1
 
     with pytest.raises(SystemExit):

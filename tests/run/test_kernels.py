@@ -53,7 +53,3 @@ def test_a_stored_run_keeps_its_mode_which_is_no_part_of_its_identity(torch):
     assert train(torch, dir=None) is False
     assert train(torch, dir=None, deterministic=True) is False
     assert train(torch, dir=None, deterministic=True, resume=True) is True
-
-
-def test_the_flag_also_sets_a_config_key_of_that_name():
-    assert onward.parse_args({"deterministic": False}, ["--deterministic"]).deterministic is True

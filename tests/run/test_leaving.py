@@ -1,5 +1,6 @@
 """However a loop or a program is left, a run is finished only if it has done its work."""
 
+import contextlib
 import os
 import random
 from pathlib import Path
@@ -36,10 +37,8 @@ def test_an_error_in_something_zipped_is_no_break(wrap, is_caught):
                     raise
                 return
 
-    if is_caught:
+    with contextlib.nullcontext() if is_caught else pytest.raises(OSError, match="a read"):
         train()
-    else:
-        pytest.raises(OSError, train)
     stored = onward.open_run("run")
     assert (stored.status, stored.checkpoints) == ("paused" if is_caught else "crashed", [])
 

@@ -104,8 +104,6 @@ def overrides_and_flags(line: CommandLine, tree: Section) -> tuple[list[str], di
     seed = os.environ.get("ONWARD_SEED") or flags.get("seed")
     if seed is not None and "seed" in tree:  # The script may read `config.seed` too.
         overrides.append(f"seed={seed}")
-    if "deterministic" in flags and "deterministic" in tree:  # Many configs have such a key.
-        overrides.append(f"deterministic={str(flags['deterministic']).lower()}")
     return overrides, flags
 
 

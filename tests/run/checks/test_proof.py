@@ -62,8 +62,7 @@ def test_repeated_steps_are_proved_and_show_gives_the_verdict(kit, capsys):
 
 
 @pytest.mark.parametrize("plain", [False, True])
-def test_lost_state_is_refused_with_its_step_and_nothing_is_lost(kit, plain, monkeypatch):
-    monkeypatch.setattr("onward.run.checks.checker._SHARE_OF_TIME", 1e9)  # Weights at each flush.
+def test_lost_state_is_refused_with_its_step_and_nothing_is_lost(kit, plain):
     crashed(kit, hidden=True, plain=plain)
     before = {path: path.read_bytes() for path in Path("run").glob("[dm]*/*")} | {
         Path("run/metrics.jsonl"): Path("run/metrics.jsonl").read_bytes()

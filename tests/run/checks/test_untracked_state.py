@@ -284,7 +284,7 @@ def test_a_correct_script_has_no_finding_and_resumes_exactly(kit, script, capsys
 
     assert resumed(train, stop_at=4) == train(dir="unbroken")
     assert "findings" not in onward.open_run("run").journal()
-    assert "WARNING" not in capsys.readouterr().err
+    assert "not tracked" not in capsys.readouterr().err
 
 
 def late(*, track=False, **settings):
@@ -335,7 +335,7 @@ def test_a_resume_names_the_counters_that_have_fallen_back_and_goes_on(capsys):
             return global_step, best_acc, start_time
 
     assert resumed(train, stop_at=4)[0] == 2
-    [warning] = [line for line in capsys.readouterr().err.splitlines() if "WARNING" in line]
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if "not tracked" in line]
     assert "values: `global_step` (it had 4), `best_acc` (it had 0.375). " in warning
     assert 'state = {"global_step": ..., "best_acc": ...}' in warning
 

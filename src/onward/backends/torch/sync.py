@@ -47,9 +47,10 @@ class _Wrapper:
     def _settle_buckets(self) -> None:
         """DDP rebuilds its buckets after a process's first backward pass, so make that pass now."""
         ddp = self._ddp
-        parameters, are_sparse = ddp._build_parameters_for_reducer()
-        if ddp._has_rebuilt_buckets or any(are_sparse):
+        is_sparse = any(getattr(layer, "sparse", None) is True for layer in ddp.modules())
+        if ddp._has_rebuilt_buckets or is_sparse:
             return
+        parameters = [p for p in ddp.parameters() if p.requires_grad]
         gradients = [None if p.grad is None else p.grad.clone() for p in parameters]
         with torch.enable_grad():
             ddp.reducer.prepare_for_forward()

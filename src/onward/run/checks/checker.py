@@ -171,6 +171,7 @@ class Checker:
             self._look(is_early=False, may_stop=False)
         elif self._position.step > self._loop_start:
             self._dataset.look()
+        self._next_weights_at = 0.0  # A resume from here should soon have weights to compare.
         saved, counters = self._saved, self._untracked.counters(self._untracked.survey())
         return ForChecks(
             attempt=self._attempt.number or 0,

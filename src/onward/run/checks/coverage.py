@@ -15,11 +15,9 @@ _LOOKS_LIKE_SCHEDULER = re.compile("sched|warm|lr$", re.IGNORECASE)
 
 
 def plain_kind(obj: Any) -> str:
-    """`kind_of`, for objects that may answer any attribute, or fail to."""
-    try:
-        return kind_of(obj)
-    except Exception:
-        return "values"
+    """`kind_of` for any variable. It asks the class, since an object may answer any attribute."""
+    marks = ("state_dict", "bit_generator", "get_state", "getstate")
+    return kind_of(obj) if any(hasattr(type(obj), mark) for mark in marks) else "values"
 
 
 class Coverage:
@@ -47,7 +45,7 @@ class Coverage:
     def _add(self, obj: Any) -> None:
         if id(obj) in self._objects or type(obj) in object_graph.PLAIN:
             return
-        self._objects[id(obj)], kind = obj, plain_kind(obj)
+        self._objects[id(obj)], kind = obj, kind_of(obj)
         if kind == "model":
             self.models.append(obj)
             if hasattr(obj, "get_extra_state") and "get_extra_state" in vars(type(obj)):
@@ -98,7 +96,7 @@ class Coverage:
             return True
         if backends.tensors_of(obj):
             return _memory_of(obj) in self._memory
-        return backends.owner_of(obj) is not None and id(obj) in self._layers
+        return plain_kind(obj) == "model" and id(obj) in self._layers
 
 
 def _memory_of(tensor: Any) -> Any:

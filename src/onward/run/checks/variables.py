@@ -12,11 +12,11 @@ from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from onward import object_graph, user_code
-from onward.object_graph import PLAIN, is_a
+from onward.object_graph import PLAIN, is_a, is_proxy
 
 _DEPTH = 4
 _MOST_VARIABLES = 5000
-_SHELL_NAMES = re.compile(r"__.*|_i*\d*|_[iod]h|In|Out")  # Python's and IPython's own.
+_SHELL_NAMES = re.compile(r"\W.*|__.*|_i*\d*|_[iod]h|In|Out")  # Python's and IPython's own.
 
 Members = Iterable[tuple[str, Any]]
 
@@ -33,7 +33,11 @@ def variables(frames: list[FrameType], members_of: Callable[[Any], Members]) -> 
     """
     namespaces = [*map(_locals, frames), *(frame.f_globals for frame in frames)]
     roots = collections.ChainMap(*namespaces)
-    level = [Variable(k, v) for k, v in roots.items() if not _SHELL_NAMES.fullmatch(str(k))]
+    level = [
+        Variable(k, v)
+        for k, v in roots.items()
+        if not _SHELL_NAMES.fullmatch(str(k)) and not is_proxy(type(v))
+    ]
     found, opened = list(level), set(map(id, namespaces))
     for _ in range(_DEPTH):
         holders, level = level, []
@@ -41,7 +45,11 @@ def variables(frames: list[FrameType], members_of: Callable[[Any], Members]) -> 
             if type(value) not in PLAIN and id(value) not in opened:
                 opened.add(id(value))
                 members = itertools.islice(members_of(value), max(0, _MOST_VARIABLES - len(level)))
-                level += [Variable(name + label, member) for label, member in members]
+                level += [
+                    Variable(name + label, member)
+                    for label, member in members
+                    if not is_proxy(type(member))
+                ]
         found += level
     return found
 
