@@ -47,9 +47,13 @@ def attributes(obj: Any) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
+def is_proxy(obj: Any) -> bool:
+    """Whether even `isinstance` would run the object's code, as it does a lazy object's."""
+    return _is_proxy_class(type(obj))  # type: ignore[arg-type]
+
+
 @functools.lru_cache(maxsize=1024)
-def is_proxy(kind: type) -> bool:
-    """Whether even `isinstance` would run the code of such an object, as of a lazy one."""
+def _is_proxy_class(kind: type) -> bool:
     is_own = ("__class__" in vars(base) for base in kind.__mro__[:-1])
     return any(is_own) or isinstance(kind.__getattribute__, FunctionType)
 
@@ -133,7 +137,7 @@ def reachable(roots: Iterable[Any], depth: int = 8) -> list[Any]:
             if type(obj) not in PLAIN
             and id(obj) not in found
             and not is_a(obj, _OPAQUE)
-            and not is_proxy(type(obj))
+            and not is_proxy(obj)
         }
         found |= (new := dict(itertools.islice(new.items(), _MOST_OBJECTS - len(found))))
         level = [held for obj in new.values() for held in _held_by(obj)]

@@ -12,7 +12,8 @@ import xxhash
 from onward import backends, object_graph
 from onward.checkpoints.shards import local_shard
 
-_VALUES = 1024  # Of one tensor.
+_VALUES = 512  # Of one tensor.
+_WHOLE_BYTES = 1 << 15  # A batch's tensor of this size is quicker to hash than to sample.
 _ITEMS = 64  # Of one list or dict.
 _DEPTH = 4
 
@@ -62,9 +63,10 @@ def add_batch(digest: xxhash.xxh3_64, batch: Any) -> None:
         if (ops := backends.tensors_of(part)) is None:
             _add(digest, part, _DEPTH, reads_device=False)
         elif ops.device(part) is None and ops.is_dense(part):
-            array = ops.to_numpy(part)
-            if not array.dtype.hasobject:
-                digest.update(array.ravel()[:: array.size // _VALUES | 1].tobytes())
+            array: Any = ops.to_numpy(part).ravel()
+            if array.dtype.kind in "biufc":
+                is_small = array.nbytes <= _WHOLE_BYTES
+                digest.update(array if is_small else array[:: array.size // _VALUES | 1].copy())
 
 
 def _add(digest: xxhash.xxh3_64, value: Any, depth: int, *, reads_device: bool) -> None:

@@ -36,7 +36,7 @@ def variables(frames: list[FrameType], members_of: Callable[[Any], Members]) -> 
     level = [
         Variable(k, v)
         for k, v in roots.items()
-        if not _SHELL_NAMES.fullmatch(str(k)) and not is_proxy(type(v))
+        if not _SHELL_NAMES.fullmatch(str(k)) and not is_proxy(v)
     ]
     found, opened = list(level), set(map(id, namespaces))
     for _ in range(_DEPTH):
@@ -48,7 +48,7 @@ def variables(frames: list[FrameType], members_of: Callable[[Any], Members]) -> 
                 level += [
                     Variable(name + label, member)
                     for label, member in members
-                    if not is_proxy(type(member))
+                    if not is_proxy(member)
                 ]
         found += level
     return found
