@@ -8,6 +8,7 @@ nav:
   - data.md
   - logging.md
   - checkpoints.md
+  - mirror.md
   - devices.md
   - command.md
   - recipes.md

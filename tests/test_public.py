@@ -110,8 +110,8 @@ def test_the_public_classes_show_no_internals():
             with run.evaluate("test", loader) as evaluation:
                 objects = [run, step, evaluation, run.log, onward.MetricLog(), loader]
     assert [public_members(obj) for obj in (*objects, onward.open_run("run"))] == [
-        "close config device dir evaluate log log_image parallel resumed save seed steps stop "
-        "track",
+        "close config device dir evaluate ignore log log_image parallel resumed save seed steps "
+        "stop track",
         "backward ends_epoch epoch every index sum",
         "collect is_repeat log results",
         "declare forward_to latest step",

@@ -123,7 +123,7 @@ def test_state_that_paddles_own_state_dicts_leave_out_is_saved(monkeypatch, kind
 
             for _ in run.steps(steps=6):
                 closure()
-                optimizer.step(*[closure] * (kind == "LBFGS")), rate.step()
+                optimizer.step(closure) if kind == "LBFGS" else (optimizer.step(), rate.step())
         return kit.bits(model)
 
     assert resumed(script, 3) == script(dir="unbroken")

@@ -49,7 +49,7 @@ def test_secrets_from_files_the_environment_and_the_command_line_stay_out(write)
         env = {"MY_VALUE": f"SECRET-variable{n}", "HF_TOKEN": f"SECRET-hub{n}"}
         assert "ValueError" in launch(leaking, 1, "none", argv=argv, env=env).wait().output
     [folder] = Path("runs").iterdir()
-    texts = {path.name: path.read_text() for path in folder.rglob("*") if path.is_file()}
+    texts = {path.name: path.read_text("latin-1") for path in folder.rglob("*") if path.is_file()}
     assert [name for name, text in texts.items() if "SECRET" in text] == []
     assert "password" in texts["attempt-1.diff"]
     assert "<pad>" in texts["log.txt"]

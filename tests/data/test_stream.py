@@ -143,11 +143,18 @@ def test_a_stream_with_state_that_it_does_not_tell_resumes_by_replay(torch_kit, 
                     loader.dataset.numbers = loader.dataset.numbers[:7]
             with pytest.raises(OnwardError, match="second dataset object"):
                 run.evaluate("train", loader)
-            with pytest.raises(OnwardError, match="through another Loader"):
-                for _ in run.steps(onward.Loader(loader.dataset, 8), steps=11):
-                    pass
         return onward.open_run(run.dir).metrics
 
     for step in (3, 4, 6, None):
         rows = script(workers, dir="run", stop_at=step)
     assert (rows, len(rows)) == (script(0, dir="unbroken"), 10)
+
+
+def test_a_second_loader_cannot_take_a_stream_over():
+    def train(run, stream):
+        for total in (2, 4):
+            for step in run.steps(onward.Loader(stream, 4, collate_fn=str), steps=total):
+                list(step)
+
+    with pytest.raises(OnwardError, match="through another Loader"), onward.start() as run:
+        train(run, ShuffledInPlace())

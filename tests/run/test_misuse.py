@@ -87,7 +87,7 @@ def test_on_one_rank(kit, script, expected):
         ({"names": ["model"]}, "has `extra`, which nothing tracks"),
         ({"names": ["model", "extra", "new"]}, "`new` is tracked, but"),
         ({"norm": False}, "not in the saved weights: `3.weight`.*not in the model: `1.weight`"),
-        ({"count": 41}, "length was 40 and is now 41.*ONWARD_WEIGHTS"),
+        ({"count": 41}, "length was 40 and is now 41.*from these weights"),
         ({"size": 4}, "batch size was 8 and is now 4"),
     ],
 )
@@ -107,7 +107,7 @@ def test_a_resume_that_does_not_fit_is_refused_and_loses_nothing(kit, change, ex
 
 
 @pytest.mark.parametrize("form", ["subset", "arrays", "list"])
-def test_a_random_split_before_start_is_refused_on_a_resume(kit, form):
+def test_a_random_split_before_start_is_refused_on_a_resume(kit, form, monkeypatch):
     def script(seed, scale=1.0, **settings):
         (x, y), rows = toys.arrays(), np.random.default_rng(seed).permutation(40)[:30]
         splits = {
@@ -122,6 +122,7 @@ def test_a_random_split_before_start_is_refused_on_a_resume(kit, form):
         script(0, stop_at=1)
     with pytest.raises(OnwardError, match="would leak into training"):
         script(1)
+    monkeypatch.setattr("platform.python_version", lambda: "another")  # It may round differently.
     script(0, scale=1 + 1e-7)
 
 

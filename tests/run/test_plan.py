@@ -14,7 +14,8 @@ from onward.run.plan import loop_request, plan_loop
 
 def plan(loader=None, *, after=None, stored=None, step=0, best=None, exact=False, **length):
     request = loop_request(loader, length.get("steps"), length.get("epochs"))
-    return plan_loop(request, after, stored, step=step, best_step=best, exact=exact)
+    options = {"step": step, "best_step": best, "exact": exact}
+    return plan_loop(request, after, stored, previous_dataset=loader and loader.dataset, **options)
 
 
 def ended(loop, step=None):

@@ -292,9 +292,7 @@ def test_without_the_checkpoint_of_a_loops_end_a_resume_must_be_asked_for(torch_
     with pytest.raises(SystemExit):
         two_phases(torch_kit, dir="run", stop_at=6)
     shutil.rmtree("run/checkpoints/step-00000004")
-    with pytest.raises(
-        OnwardError, match="step-00000004.* is missing.*accept that with ONWARD_RESUME=1"
-    ):
+    with pytest.raises(OnwardError, match="step-00000004.* is missing.*accept that with"):
         two_phases(torch_kit, dir="run")
     assert two_phases(torch_kit, dir="run", resume=True) == unbroken
 

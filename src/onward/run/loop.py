@@ -90,13 +90,15 @@ class Loop:
         except Exception as error:  # If the script catches it, the run is still not finished.
             self.state = Interrupted(error)
             raise
+        finally:
+            self._checker.leave_loop()
         self._seed_after_loop()
 
     def _remember_dataset(self, request: LoopRequest) -> None:
         """A container is known by its fingerprint, and a reference would keep its memory."""
         dataset = None if request.loader is None else request.loader.dataset
         self._dataset = object_graph.reference(
-            None if isinstance(dataset, tuple | dict) else dataset
+            None if type(dataset) in (tuple, list, dict) else dataset
         )
 
     def _train(self, feed: Feed) -> Generator[Step, None, None]:

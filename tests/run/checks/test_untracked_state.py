@@ -134,12 +134,13 @@ def the_frameworks_loader(kit, run):
     batches = forever(framework_loader(kit))
     for _ in run.steps(steps=6):
         next(batches)
+        time.sleep(0.1)  # Paddle's position shows only once its thread has read ahead.
 
 
 def a_zipped_loader(kit, run):
     other = framework_loader(kit)
     for _ in zip(run.steps(steps=6), other, strict=False):
-        time.sleep(0.02)  # Paddle reads ahead on a thread.
+        time.sleep(0.1)
 
 
 def a_rebound_tensor(kit, run):
@@ -302,7 +303,7 @@ def test_a_late_finding_stops_no_save_and_refuses_the_resume_until_it_is_accepte
     assert "Step 8: `rng` is a random generator" in capsys.readouterr().err
     assert onward.open_run("run").checkpoints == [4, 8, 10]
     assert "Found at step 8 (stops a resume): `rng`" in command("show", "run").stdout
-    with pytest.raises(OnwardError, match=r"Step 8: `rng`(.|\n)*ONWARD_RESUME=1"):
+    with pytest.raises(OnwardError, match=r"Step 8: `rng`(.|\n)*to go on from the checkpoint"):
         late()
     with pytest.raises(SystemExit):
         late(resume=True, stop_at=14)

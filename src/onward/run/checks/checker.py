@@ -84,6 +84,11 @@ class Checker:
         self._loop_start, self._is_checked = self._position.step, True
         self._same_gradients = 0
 
+    def leave_loop(self) -> None:
+        """Let go of the loop's data, whose workers end once the script drops it too."""
+        self._dataset = None
+        self._untracked.end_loop()
+
     def begin_step(self, feed: Feed) -> StepWatch | None:
         self._is_checked = False
         if (taken := self._position.step - self._loop_start) < FIRST_STEPS:

@@ -75,12 +75,14 @@ class UntrackedState:
 
     def begin_loop(self, survey: Survey) -> None:
         """Code between loops is run again by a resume, so only changes within a loop count."""
-        self._seen, self._unnamed = {}, []
         self._containers = {id(each.value) for each in survey.variables}
         self._rebound = {name: _identity(new) for name, _, new in self._replaced(survey)}
         for found in survey.untracked():
             if found.kind in ("number", "tensor") and found.name not in self._first_values:
                 self._first_values[found.name] = survey.signature(found)
+
+    def end_loop(self) -> None:
+        self._seen, self._unnamed = {}, []
 
     def look(self, survey: Survey, *, is_early: bool, search_heap: bool) -> None:
         """Notice what has changed since the last look in this loop."""
