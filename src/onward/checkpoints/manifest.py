@@ -76,6 +76,7 @@ class ForChecks(msgspec.Struct, frozen=True):
     contents: list[tuple[str, str]]  # Of the dataset, when the loop began and at the checkpoint.
     data_is_fixed: bool  # False if the script has changed the dataset in the loop.
     counters: dict[str, str]  # The untracked variables that have changed, and their values.
+    passes: dict[str, int]  # The next epoch of each untracked `Loader`, by its variable's name.
     gathers: bool  # Whether the loss depends on a collective of the script's.
 
 

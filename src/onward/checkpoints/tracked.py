@@ -30,8 +30,9 @@ class Tracked:
         has_state = state_access(obj) or backends.tensors_of(obj)
         if not (has_state or isinstance(obj, _MUTABLE_CONTAINERS)):
             raise CheckpointError(
-                f"`{name}` is a {type(obj).__name__}, which cannot be restored in place. Put it "
-                "in a dict and track that dict, or give it `state_dict` and `load_state_dict`."
+                f"`{name}` is a {type(obj).__name__}, which cannot be restored in place. Put a "
+                "number, text or a tuple in a dict, and track that dict. Give any other object "
+                "`state_dict` and `load_state_dict`."
             )
         self.name, self.obj, self.kind = name, obj, kind_of(obj)
         self.extras = Extras(name, obj)

@@ -131,6 +131,10 @@ class BatchReader:
         """Yield each job's batch, or a `ShortBatch`. Without workers, this reseeds generators."""
         return batches(self._source.reader(seeding.Seeder(self.seed)), jobs, self.num_workers, pin)
 
+    def gather(self, indices: Array) -> Any:
+        """One batch of a dataset of arrays, read in this process."""
+        return self._source.reader(seeding.Seeder(self.seed))((indices, ""))
+
     def plain_layout(self, micro_batch_size: int | None) -> "PlainLayout":
         """How a plain `for` loop over the loader cuts an epoch into this rank's batches."""
         # Ranks that shuffle are taken to be training, where DDP needs a last batch on each rank.

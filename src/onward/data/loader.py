@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from onward import backends
 from onward.backends.protocol import Array
 from onward.data.batch_reader import BatchReader
 from onward.data.source import Collate, without_count
@@ -15,27 +14,6 @@ from onward.errors import OnwardError
 
 class NoLengthError(OnwardError, TypeError):
     """A stream has no length. It is also a TypeError, which `list` and progress bars expect."""
-
-
-class HandUse:
-    """How the script iterates a loader itself, for the check for untracked state.
-
-    Attributes:
-        training_passes: The passes whose order depends on how many came before, and that began
-            with gradients on. An evaluation's passes do not count.
-    """
-
-    def __init__(self) -> None:
-        self.training_passes = 0
-        self._epoch_is_chosen = False
-
-    def choose_epoch(self) -> None:
-        self._epoch_is_chosen = True
-
-    def begin_pass(self, shuffles: bool) -> None:
-        is_training = all(each.training.gradients_enabled() for each in backends.imported())
-        self.training_passes += shuffles and is_training and not self._epoch_is_chosen
-        self._epoch_is_chosen = False
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:
@@ -125,7 +103,6 @@ class Loader:
         self._done = 0  # The number of batches of that epoch that have been yielded.
         self._continues = True  # Whether the next pass goes on from there, or starts a new epoch.
         self._loads = 0  # The calls of `load_state_dict`, which a pass in progress must follow.
-        self._use = HandUse()
 
     @property
     def seed(self) -> int:
@@ -173,7 +150,6 @@ class Loader:
         if not self._continues:
             self.epoch, self._done = self.epoch + 1, 0
         self._continues = False
-        self._use.begin_pass(self.shuffle)
         if hasattr(self.dataset, "set_epoch"):  # Each worker's copy still has the previous epoch.
             self.close()
         if (stream := self._reader.stream) is None:
@@ -224,7 +200,6 @@ class Loader:
             >>> list(loader) == first
             True
         """
-        self._use.choose_epoch()
         if not (self._continues and epoch == self.epoch):
             self.epoch, self._done, self._continues = _whole_number("epoch", epoch, 0), 0, True
 
@@ -316,5 +291,6 @@ def reader_of(loader: Loader) -> BatchReader:
     return loader._reader  # noqa: SLF001  The loader's public names belong to users.
 
 
-def hand_use_of(loader: Loader) -> HandUse:
-    return loader._use  # noqa: SLF001
+def next_epoch_of(loader: Loader) -> int:
+    """The epoch that a new pass over the loader would give."""
+    return loader.epoch + (not loader._continues)  # noqa: SLF001

@@ -44,6 +44,8 @@ class Feed:
         # With a single micro-batch, its gradient is the step's however the script computes it.
         self.is_divided = count > 1 or context.exact
         self.data_is_fixed = True
+        # Such a batch follows from its indices, so it needs no digest of its own in every step.
+        self.is_from_arrays = self.reader is not None and not self.reader.users_objects
         self._context = context
         self._batches: Generator[Any, None, None] | None = None  # None until a batch is needed.
         self._next = first, 0  # The step and the local micro-batch that `_batches` gives next.
@@ -113,6 +115,15 @@ class Feed:
         """This rank's micro-batches of a step that is finished. A stream must stand before it."""
         self._set_epoch(index)
         return [without_count(self.load(index, number)) for number in range(len(self.local))]
+
+    def gathered(self, index: int) -> list[Any]:
+        """This rank's micro-batches of any step, if they come from arrays. It moves nothing."""
+        assert self.reader is not None
+        indices, cuts = (
+            self.reader.indices(index + self.plan.offset),
+            split.slices(self.plan.micro_batches),
+        )
+        return [self.reader.gather(indices[cuts[number]]) for number in self.local]
 
     def _open(self, index: int, skip: int) -> Generator[Any, None, None]:
         """The micro-batches from step `index` on, without the first `skip`."""

@@ -79,7 +79,8 @@ class MicroBatches:
             batch = self.feed.load(self.index, len(self._loaded))
             if type(batch) is ShortBatch:
                 batch, self._samples[len(self._loaded)] = batch
-            self._context.recorder.note_batch(batch)
+            if not self.feed.is_from_arrays:
+                self._context.recorder.note_batch(batch)
             self._loaded.append(batch)
 
     def one_pass(self) -> Iterator[Any]:

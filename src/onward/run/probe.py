@@ -49,12 +49,8 @@ class Probe:
     def before(self, index: int) -> None:
         if index in self._request.survey:
             survey = self._untracked.survey()
-            found = (each for each in survey.untracked() if each.name not in survey.code.targets)
-            described = {
-                each.name: (each.kind, repr(survey.signature(each)))
-                for each in found
-                if each.kind != "passes"
-            }
+            found = (each for each in survey.untracked if each.name not in survey.code.targets)
+            described = {each.name: (each.kind, repr(survey.signature(each))) for each in found}
             self._answer(f"survey-{index}-{world.rank()}", described)
         if index == self._request.describe and self._request.debug:
             import pdb

@@ -70,7 +70,7 @@ def a_scaler(kit, run):
 
 def a_copy_in_an_object(kit, run):
     model, optimizer, loop = steps(kit, run)
-    helper = types.SimpleNamespace(average=copy.deepcopy(model))
+    helper = types.SimpleNamespace(average=kit.net())
     for step in loop:
         fit(kit, model, optimizer, step)
         kit.fill(helper.average[0].bias, step.index)
@@ -78,7 +78,7 @@ def a_copy_in_an_object(kit, run):
 
 def a_dict_of_weights(kit, run):
     model, optimizer, loop = steps(kit, run)
-    shadow = {name: p.detach().clone() for name, p in model.named_parameters()}
+    shadow = {name: p.detach() * 0 for name, p in model.named_parameters()}
     for step in loop:
         fit(kit, model, optimizer, step)
         for name, p in model.named_parameters():
@@ -120,10 +120,45 @@ def our_loader(kit, run):
         next(batches)
 
 
-def whole_passes(kit, run):
-    unlabelled = Loader(toys.arrays(), 20)
+def a_loader_of_the_scripts(kit, run):
+    class TokenLoader:
+        position = 0
+
+    tokens = TokenLoader()
     for _ in run.steps(steps=6):
-        list(unlabelled)
+        tokens.position += 8
+
+
+def an_inner_optimizer(kit, run):
+    if not kit.is_torch:
+        pytest.skip("Paddle's wrappers are refused at `track`")
+
+    class Sharpness(kit.lib.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+            self.base = kit.lib.optim.Adam(self.param_groups)
+            self.step = self.base.step
+
+    run.track(model=(model := kit.net()), optimizer=(optimizer := Sharpness(model.parameters())))
+    for step in run.steps(Loader(toys.arrays(), 8), steps=6):
+        fit(kit, model, optimizer, step)
+
+
+def a_copy_after_track(kit, run):
+    model, optimizer, loop = steps(kit, run)
+    reference = copy.deepcopy(model)  # noqa: F841
+    for step in loop:
+        fit(kit, model, optimizer, step)
+
+
+def a_copy_that_is_replaced(kit, run):
+    best = kit.net().state_dict()
+    model, optimizer, loop = steps(kit, run)
+    for step in loop:
+        fit(kit, model, optimizer, step)
+        if step.index == 1:
+            best = copy.deepcopy(model.state_dict())
+    return best
 
 
 def the_frameworks_loader(kit, run):
@@ -162,7 +197,10 @@ def a_rebound_tensor(kit, run):
         (a_generator_in_a_closure, "`draw.rng` is a random generator"),
         (a_generator_in_a_layer, "`model.rng` is a random generator"),
         (our_loader, "`extra` is a loader"),
-        (whole_passes, "`unlabelled` is a loader"),
+        (a_loader_of_the_scripts, "`tokens` is a loader.*Give it `state_dict`"),
+        (an_inner_optimizer, "`optimizer.base` is an optimizer"),
+        (a_copy_after_track, "`reference` is a copy of the weights that is made after"),
+        (a_copy_that_is_replaced, "`best` is a copy of the weights that the loop replaces"),
         (the_frameworks_loader, "`batches` is a loader.*onward.cycle"),
         (a_zipped_loader, "`other` is a loader"),
         (a_rebound_tensor, r"`centre` now holds another object.*`centre\[...\] = new`"),
@@ -233,6 +271,17 @@ def positions_from_the_step(kit, run):
     return model
 
 
+def whole_passes(kit, run):
+    model, optimizer, loop = steps(kit, run)
+    unlabelled = Loader(toys.arrays(), 20)
+    for step in loop:
+        fit(kit, model, optimizer, step)
+        with kit.lib.no_grad():
+            for x, _ in unlabelled:
+                model(x)  # Batch norm's statistics depend on the order.
+    return model
+
+
 def tracked_through_others(kit, run):
     class Average:
         def __init__(self, model):
@@ -274,6 +323,7 @@ def ignored(kit, run):
         a_teacher_and_aliases,
         validation_meters_and_timers,
         positions_from_the_step,
+        whole_passes,
         tracked_through_others,
         ignored,
     ],

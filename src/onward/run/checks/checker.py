@@ -16,8 +16,9 @@ from onward.checkpoints.tracked_state import TrackedState
 from onward.dist import collectives, world
 from onward.errors import OnwardError, listed
 from onward.run.attempt import Attempt
-from onward.run.checks import parallel, ranks, sampling
+from onward.run.checks import counters, digests, parallel, ranks, sampling
 from onward.run.checks.dataset import DatasetCheck
+from onward.run.checks.digests import BATCH, STEP
 from onward.run.checks.fit import Fit
 from onward.run.checks.resume_checks import ResumeChecks
 from onward.run.checks.step_watch import StepWatch
@@ -47,9 +48,11 @@ class Checker:
         self._context, self._position, self._findings = context, context.position, context.findings
         self._attempt, self._tracked, self._untracked = attempt, tracked, untracked
         self._resume_checks, self._fit = resume_checks, Fit(tracked, context.findings)
+        self._counters = counters.Counters()
         self._steps_that_may_stop = FIRST_STEPS if may_stop else 0
         self._refusal: OnwardError | None = None
         self._saved: ForChecks | None = None  # Of the checkpoint that the attempt resumed from.
+        self._feed: Feed | None = None  # Of the current loop, as is the next.
         self._dataset: DatasetCheck | None = None
         self._watch: StepWatch | None = None  # Of the current step, if it is one of the first.
         self._loop_start = 0  # The step.
@@ -61,7 +64,7 @@ class Checker:
 
     def before_restore(self, feed: Feed, checkpoint: Checkpoint | None) -> None:
         """A loop is planned. Reading a batch again comes first, as that may disturb the state."""
-        self._dataset = DatasetCheck(feed, self._findings)
+        self._feed, self._dataset = feed, DatasetCheck(feed, self._findings)
         self._resume_checks.begin_loop(feed)
         if checkpoint is not None:
             self._saved = checkpoint.manifest.checks
@@ -77,16 +80,18 @@ class Checker:
         survey = self._untracked.survey()
         parallel.notice_own_wrappers(self._context, survey)
         parallel.check_parallel(self._context, self._tracked.objects)
-        self._untracked.begin_loop(survey)
+        self._untracked.begin_loop(survey, is_resumed=bool(checkpoint and checkpoint.step))
+        self._counters.begin_loop(survey)
         self._fit.begin_loop()
         if checkpoint is not None and self._saved is not None:
-            self._untracked.report_fallen_back(self._saved.counters)
+            self._counters.report_fallen_back(self._saved.counters)
+            counters.restore_passes(survey, self._saved.passes)
         self._loop_start, self._is_checked = self._position.step, True
         self._same_gradients = 0
 
     def leave_loop(self) -> None:
         """Let go of the loop's data, whose workers end once the script drops it too."""
-        self._dataset = None
+        self._feed = self._dataset = None
         self._untracked.end_loop()
 
     def begin_step(self, feed: Feed) -> StepWatch | None:
@@ -131,7 +136,7 @@ class Checker:
         assert self._dataset is not None
         taken, self._is_checked = self._position.step - self._loop_start, True
         survey = self._untracked.survey()
-        self._untracked.look(survey, is_early=is_early, search_heap=may_stop and taken == 1)
+        self._untracked.look(survey, is_first=taken <= 1, search_heap=may_stop and taken == 1)
         self._fit.look(self._untracked.ignored, is_early=may_stop)
         if not is_early or taken == FIRST_STEPS:
             self._dataset.look()
@@ -152,12 +157,15 @@ class Checker:
                 self._fit.look(self._untracked.ignored, is_early=False)
             self._next_weights_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
         rows = self._context.recorder.drain(self._resume_checks.conditions)
+        if len(rows) and self._feed is not None and self._feed.is_from_arrays:
+            rows[:, BATCH] = 0  # Only the last step's is taken, for a resume to load it again.
+            rows[-1, BATCH] = digests.batch_digest(self._feed.gathered(int(rows[-1, STEP]) - 1))
         return Report(rows, self._findings.take_noticed())
 
     def _note_weights(self) -> None:
-        """Rank 0's parameters or, if there is no model, the tracked tensors."""
+        """Rank 0's weights and norm statistics or, with no model, the tracked tensors."""
         if world.is_main():
-            weights: list[Any] = [p for x in self._tracked.of_kind("model") for p in weights_of(x)]
+            weights = [x for model in self._tracked.of_kind("model") for x in _tensors_of(model)]
             objects = (each.obj for each in self._tracked.objects.values())
             weights = weights or list(filter(backends.tensors_of, objects))
             digest = sampling.tensors_digest(sampling.spread(weights, _SAMPLED_WEIGHTS))
@@ -177,7 +185,8 @@ class Checker:
         elif self._position.step > self._loop_start:
             self._dataset.look()
         self._next_weights_at = 0.0  # A resume from here should soon have weights to compare.
-        saved, counters = self._saved, self._untracked.counters(self._untracked.survey())
+        saved, survey = self._saved, self._untracked.survey()
+        changed = self._counters.changed(survey)
         return ForChecks(
             attempt=self._attempt.number or 0,
             last=self._resume_checks.last,
@@ -186,10 +195,15 @@ class Checker:
             and (saved is None or saved.data_is_fixed),
             counters={
                 **(saved.counters if saved else {}),
-                **{self._context.scrub(name): value for name, value in counters.items()},
+                **{self._context.scrub(name): value for name, value in changed.items()},
             },
+            passes=counters.passes_of_loaders(survey),
             gathers=self._gathers or (saved is not None and saved.gathers),
         )
+
+
+def _tensors_of(model: Any) -> list[Any]:
+    return [*weights_of(model), *backends.owner_of_model(model, "track").training.statistics(model)]
 
 
 _ONE_BATCH = (

@@ -1,15 +1,18 @@
 """`Coverage`: which of a script's objects a resume brings back, or need not bring back."""
 
 import functools
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from onward import backends, object_graph
-from onward.checkpoints.kinds import identity_of, kind_of, weights_of
+from onward.checkpoints.kinds import identity_of, kind_of, state_access, weights_of
+from onward.checkpoints.tree import flatten
 from onward.data.cycle import Cycle
 from onward.data.own_generators import GLOBAL_GENERATORS
 from onward.object_graph import is_a
+from onward.run.checks import sampling
 
 _LOOKS_LIKE_SCHEDULER = re.compile("sched|warm|lr$", re.IGNORECASE)
 
@@ -27,6 +30,7 @@ class Coverage:
         self.models: list[Any] = []
         self.optimizers: list[Any] = []
         self.scheduled: set[int] = set()  # The optimizers that a tracked scheduler drives.
+        self.unsaved_parts: dict[int, set[int]] = {}  # The inner optimizers of each wrapper.
         self._tensors: list[Any] = []
         self._objects: dict[int, Any] = {id(each): each for each in GLOBAL_GENERATORS}
         for obj in tracked:
@@ -63,14 +67,14 @@ class Coverage:
                 self._add(item)
 
     def _add_parts_of(self, obj: Any, *, is_optimizer: bool) -> None:
-        """A wrapper's state has its inner optimizer's, but a scheduler's does not."""
+        """A scheduler's state leaves out its optimizer's, and so may a wrapper's, as SAM's does."""
         if is_optimizer:
             self.optimizers.append(obj)
-            owner: Any = backends.owner_of(obj)
-            self._objects |= {id(each): each for each in owner.training.inner_optimizers(obj)}
         for part in object_graph.reachable(object_graph.attributes(obj).values(), depth=1):
             if (kind := plain_kind(part)) == "optimizer" and not is_optimizer:
                 self.scheduled.add(id(part))
+            elif kind == "optimizer" and not _saves_moments_of(obj, part):
+                self.unsaved_parts.setdefault(id(obj), set()).add(id(part))
             elif kind in ("optimizer", "scheduler"):
                 self._add(part)
 
@@ -97,6 +101,20 @@ class Coverage:
         if backends.tensors_of(obj):
             return _memory_of(obj) in self._memory
         return plain_kind(obj) == "model" and id(obj) in self._layers
+
+
+def _saves_moments_of(outer: Any, inner: Any) -> bool:
+    """Judged by the inner optimizer's largest tensor, which the outer one's state may copy."""
+
+    def tensors(state: Any) -> list[Any]:
+        return list(flatten(state, "optimizer", [])[1].values())
+
+    access: Any = state_access(outer), state_access(inner)
+    if not (moments := tensors(access[1].get().get("state"))):
+        return True
+    largest = max(moments, key=lambda x: math.prod(x.shape))
+    alike = (x for x in tensors(access[0].get()) if tuple(x.shape) == tuple(largest.shape))
+    return sampling.tensor_digest(largest) in map(sampling.tensor_digest, alike)
 
 
 def _memory_of(tensor: Any) -> Any:

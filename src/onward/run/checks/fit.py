@@ -9,6 +9,9 @@ from onward.checkpoints.tracked_state import TrackedState
 from onward.errors import listed
 from onward.run.checks.findings import Findings
 
+_ADVICE = "End the loop, make the change, and go on with a second `run.steps`."
+_FOR_CONTAINER = "Put an object like that into it before `run.track`."
+
 
 class Fit:
     """A resume builds the objects as they were when the loop began, and then loads into them."""
@@ -30,13 +33,14 @@ class Fit:
                 obj is x for x in ignored
             ):
                 # Later on the resume is left to tell, since the script may rebuild the object.
+                advice = _ADVICE if self._tracked.objects[name].kind == "model" else _FOR_CONTAINER
                 self._findings.notice(
                     "fit",
                     name,
                     f"`{name}` has changed its structure in the loop: it now has {listed(new, 3)}. "
-                    "A resume builds it as it was when the loop began, and could not load it. End "
-                    "the loop, make the change, and go on with a second `run.steps`. If the script "
-                    f"rebuilds it from tracked state, add `run.ignore({name})`.",
+                    "A resume builds it as it was when the loop began, and could not load it. "
+                    f"{advice} If the script rebuilds it from tracked state, "
+                    f"add `run.ignore({name})`.",
                     stops=is_early,
                 )
 

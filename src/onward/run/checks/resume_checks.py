@@ -113,6 +113,7 @@ class ResumeChecks:
         """Compare the steps since the last sync point, and store their digests."""
         if not len(rows := digests.rows_of_run(by_rank)):
             return
+        rows[by_rank[0][:, BATCH] == 0, BATCH] = 0
         if self._findings.has("kernel"):
             self._proof.compare_only_samples()
         self._judge(self._proof.compare(rows, by_rank[rank], feed, may_read=self._may_read))

@@ -16,7 +16,7 @@ import numpy as np
 from onward import backends, object_graph, user_code
 from onward.checkpoints.kinds import state_access, weights_of
 from onward.data import own_generators
-from onward.data.loader import Loader, hand_use_of, reader_of
+from onward.data.loader import Loader, reader_of
 from onward.data.stream import Stream
 from onward.object_graph import PLAIN, is_a
 from onward.run.checks import sampling, variables
@@ -25,7 +25,7 @@ from onward.run.checks.variables import LoopCode, Members
 
 _MOST_TENSORS = 128  # Of a model, and layers of it.
 _WORDS = r"(?i)(^|[^a-z])({})s?($|[^a-z])"
-_EVALUATION = re.compile(r"(?i)(^|[^a-z])(val|test|eval|dev(?!ice)|held|sample|vis)")
+_EVALUATION = re.compile(r"(?i)(^|[^a-z])(val|test|eval|dev(?!ice)|held|vis)")
 _TIMER = re.compile(
     _WORDS.format(
         r"t\d|dt|tic|toc|time|timer|began|elapsed|sec|second|duration|eta|speed|throughput"
@@ -33,15 +33,16 @@ _TIMER = re.compile(
 )
 _METER = re.compile(_WORDS.format("meter|running|smooth|smoothed|avg|loss|losse|correct|mfu"))
 _RECORD = re.compile("(?i)best|min|max|lowest")
+_STATE_CLASS = re.compile("Sched|Warm|Opt|EMA|Ema|Loader")
 _METER_CLASS = re.compile("Meter|Metric|Timer|Logger|Smoothed|Progress")
 
 
 class Untracked(NamedTuple):
     """A variable that may be state.
 
-    Its `kind` is "optimizer", "scheduler", "scaler", "model", "generator", "loader", "passes" for
-    a loader that is read whole in a step, "weights" for a container of them, "parameter", "tensor",
-    "number" or "meter".
+    Its `kind` is "optimizer", "scheduler", "scaler", "model", "generator", "loader", "object" for
+    one of the user's that is named like those, "weights" for a container of them, "parameter",
+    "tensor", "number", "collection" or "meter".
     """
 
     name: str
@@ -60,6 +61,7 @@ class Survey:
     def __init__(self, coverage: Coverage, streams: Iterable[Any]) -> None:
         self.coverage, self._frames = coverage, user_code.frames()
         coverage.add_whole(streams)  # A resume reads them again, or restores their own state.
+        self._signatures: dict[tuple[str, str], Hashable] = {}
         self.variables = variables.variables(self._frames, self._members_of)
         self._loaders = [each for each in self.variables if _is_loader(each.value)]
         for _, loader in self._loaders:  # These are seeded for each batch, or only order samples.
@@ -73,6 +75,8 @@ class Survey:
     def _members_of(self, value: Any) -> Members:
         if backends.tensors_of(value) or _is_meter_object(value):
             return ()
+        if inner := self.coverage.unsaved_parts.get(id(value)):
+            return [pair for pair in variables.members_of(value) if id(pair[1]) in inner]
         if plain_kind(value) != "model":
             return () if self.coverage.has(value) else variables.members_of(value)
         # A layer's attributes are not in its `state_dict`.
@@ -85,8 +89,12 @@ class Survey:
             if label != ".training" and label[1] != "_"
         ]
 
-    def untracked(self) -> Iterator[Untracked]:
+    @functools.cached_property
+    def untracked(self) -> list[Untracked]:
         """Each object once, under its shortest name."""
+        return list(self._untracked())
+
+    def _untracked(self) -> Iterator[Untracked]:
         seen: set[int] = set()
         for name, value in self.variables:
             if value is None or is_a(value, int | float | np.number):
@@ -107,13 +115,19 @@ class Survey:
             return (kind,)
         if any(base.__name__.endswith("Scaler") for base in type(value).__mro__):
             return ("scaler",) if kind == "object" else ()
-        if is_a(value, Loader | Iterator):
-            if self._is_for_evaluation(name, value):
-                return ()
-            return ("loader", "passes") if is_a(value, Loader) else ("loader",)
+        return self._other_kinds_of(name, value, has_state_dict=kind == "object")
+
+    def _other_kinds_of(self, name: str, value: Any, *, has_state_dict: bool) -> tuple[str, ...]:
+        is_users = object_graph.is_users(value)
+        if is_a(value, Loader | Iterator) or (is_users and "Loader" in type(value).__name__):
+            return () if self._is_for_evaluation(name, value) else ("loader",)
         if self._has_shapes_of_weights(value):
             return ("weights",)
-        return ("meter",) if is_a(value, list | deque) and is_meter(name) else ()
+        if has_state_dict and is_users and _STATE_CLASS.search(type(value).__name__):
+            return ("object",)
+        if is_a(value, list | deque | set):
+            return ("meter",) if is_meter(name) else ("collection",)
+        return ()
 
     @functools.cached_property
     def _optimized(self) -> set[int]:
@@ -127,8 +141,8 @@ class Survey:
         if len(tensors) < 2 or any(map(self.coverage.has, tensors)):
             return False
         shapes = {tuple(x.shape) for x in tensors}
-        models = (weights_of(model) for model in self.coverage.models)
-        return any(len(each) > 1 and shapes >= {tuple(p.shape) for p in each} for each in models)
+        matrices = {shape for shape in shapes if len(shape) > 1}
+        return bool(matrices) and matrices <= {tuple(p.shape) for p in self.coverage.weights}
 
     def _is_for_evaluation(self, name: str, value: Any) -> bool:
         held = _inside(value)
@@ -150,9 +164,11 @@ class Survey:
 
     def signature(self, found: Untracked) -> Hashable:
         """A value that changes with the variable's state. It is None if there is none to lose."""
-        with contextlib.suppress(Exception):  # No object, however odd, may make a check fail.
-            return self._signature(found)
-        return None
+        if (key := found[:2]) not in self._signatures or found.kind == "loader":
+            self._signatures[key] = None
+            with contextlib.suppress(Exception):  # No object, however odd, may make a check fail.
+                self._signatures[key] = self._signature(found)
+        return self._signatures[key]
 
     def _signature(self, found: Untracked) -> Hashable:
         name, kind, value = found
@@ -163,15 +179,12 @@ class Survey:
             return sampling.tree_digest(value)
         if kind == "number":
             return repr(value.item() if is_a(value, np.number) else value)
-        if kind == "passes":
-            return hand_use_of(value).training_passes
+        if kind == "collection":
+            return f"{len(value)} items"
         if kind == "loader":
             return self._position_in(value)
-        if kind == "model":
-            return sampling.tensors_digest(self._own_tensors(value))
-        if kind == "weights":
-            inner = object_graph.attributes(value).get("shadow_params", value)
-            return sampling.tensors_digest(sampling.spread(_tensors_in(inner), _MOST_TENSORS))
+        if kind in ("model", "weights"):
+            return sampling.tensors_digest(self.tensors_of(found))
         access: Any = state_access(value)
         if kind == "optimizer" and id(value) not in self.coverage.scheduled:
             return sampling.tree_digest(access.get()["state"])  # Its rate may be a function.
@@ -186,8 +199,12 @@ class Survey:
         is_by_metric = any("Plateau" in base.__name__ for base in type(value).__mro__)
         return kind == "scheduler" and not is_by_metric and self.code.passes_to(name, "step")
 
-    def _own_tensors(self, model: Any) -> list[Any]:
-        """The tensors that no tracked model has, and that the model's output depends on."""
+    def tensors_of(self, found: Untracked) -> list[Any]:
+        """Of a model or a container: the tensors that matter, and that no tracked model has."""
+        model = found.value
+        if found.kind == "weights":
+            inner = object_graph.attributes(model).get("shadow_params", model)
+            return sampling.spread(_tensors_in(inner), _MOST_TENSORS)
         training = backends.owner_of_model(model, "track").training
         unused = set(map(id, training.statistics(model))) if model.training else set()
         every = (*weights_of(model), *training.buffers(model))
@@ -275,7 +292,9 @@ def _numbers_in(iterator: Any) -> Hashable:
         held = gc.get_referents(iterator)
     elif is_a(iterator, Iterator) and type(iterator).__module__ == "builtins":
         held = [operator.length_hint(iterator)]
-    elif is_a(iterator, Iterator) and object_graph.is_users(iterator):
+    elif object_graph.is_users(iterator) and (
+        is_a(iterator, Iterator) or "Loader" in type(iterator).__name__
+    ):
         held = list(object_graph.attributes(iterator).values())
     else:
         held = []

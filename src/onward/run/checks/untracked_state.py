@@ -1,24 +1,20 @@
 """`UntrackedState`: noticing objects that last from step to step, change, and are not tracked."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from onward import backends, object_graph
 from onward.checkpoints.tracked_state import TrackedState
-from onward.dist import world
 from onward.object_graph import PLAIN, is_a
 from onward.run.checks import sampling
+from onward.run.checks.copies import Copies
 from onward.run.checks.coverage import Coverage
 from onward.run.checks.findings import Findings
 from onward.run.checks.survey import Survey, Untracked
 from onward.run.checks.variables import last_word
 from onward.run.streams import Streams
 
-logger = logging.getLogger("onward")
-
-_MOST_COUNTERS = 100
 _WHAT_IS_LOST = {
     "optimizer": "an optimizer whose state changes",
     "scheduler": "a scheduler that is stepped",
@@ -26,7 +22,7 @@ _WHAT_IS_LOST = {
     "model": "a model whose weights change",
     "generator": "a random generator that is drawn from",
     "loader": "a loader that the script reads itself",
-    "passes": "a loader that the script reads itself",
+    "object": "an object whose `state_dict` changes",
     "weights": "a copy of the weights that changes",
     "parameter": "a parameter that is trained",
 }
@@ -52,7 +48,7 @@ class UntrackedState:
         self._containers: set[int] = set()  # The ids of those that the loop began with.
         self._seen: dict[tuple[int, str], _Seen] = {}
         self._unnamed: list[tuple[str, Callable[[], Any]]] = []
-        self._first_values: dict[str, Hashable] = {}  # Of the counters, before any step.
+        self._copies = Copies(findings)
 
     def ignore(self, objects: tuple[Any, ...]) -> None:
         alive = {key: each for key, each in self._ignored.items() if each() is not None}
@@ -69,41 +65,39 @@ class UntrackedState:
 
     def note_tracked(self, objects: dict[str, Any]) -> None:
         """Remember which variables hold the objects that have just been tracked."""
-        found = self.survey().variables
+        self._copies.note_tracked(survey := self.survey())
         for name, obj in objects.items():
-            self._holders[name] = [each.name for each in found if each.value is obj]
+            self._holders[name] = [each.name for each in survey.variables if each.value is obj]
 
-    def begin_loop(self, survey: Survey) -> None:
+    def begin_loop(self, survey: Survey, *, is_resumed: bool) -> None:
         """Code between loops is run again by a resume, so only changes within a loop count."""
         self._containers = {id(each.value) for each in survey.variables}
         self._rebound = {name: _identity(new) for name, _, new in self._replaced(survey)}
-        for found in survey.untracked():
-            if found.kind in ("number", "tensor") and found.name not in self._first_values:
-                self._first_values[found.name] = survey.signature(found)
+        self._copies.begin_loop(survey, is_resumed=is_resumed)
 
     def end_loop(self) -> None:
         self._seen, self._unnamed = {}, []
 
-    def look(self, survey: Survey, *, is_early: bool, search_heap: bool) -> None:
+    def look(self, survey: Survey, *, is_first: bool, search_heap: bool) -> None:
         """Notice what has changed since the last look in this loop."""
         if search_heap:
             unnamed = survey.unnamed_iterators()
             self._unnamed = [(each.name, object_graph.reference(each.value)) for each in unnamed]
         iterators = [Untracked(name, "loader", each()) for name, each in self._unnamed]
         earlier, self._seen = self._seen, {}
-        for found in (*survey.untracked(), *iterators):
+        for found in (*survey.untracked, *iterators):
             key = id(found.value), found.kind
-            if self._counts(found, is_early) and key not in self._seen:
+            if self._counts(found) and key not in self._seen:
                 self._seen[key] = self._compared(found, survey.signature(found), earlier.get(key))
+        self._copies.look(survey, is_first=is_first)
         for name, variable, new in self._replaced(survey):
             if _identity(new) != self._rebound.get(name):
                 self._findings.notice("rebound", name, _rebound_message(name, variable, new))
 
-    def _counts(self, found: Untracked, is_early: bool) -> bool:
+    def _counts(self, found: Untracked) -> bool:
         if found.kind == "weights":
             return id(found.value) in self._containers
-        is_known = found.value is not None and found.kind in _WHAT_IS_LOST
-        return is_known and (is_early or found.kind != "passes")
+        return found.value is not None and found.kind in _WHAT_IS_LOST
 
     def _compared(self, found: Untracked, signature: Hashable, before: _Seen | None) -> _Seen:
         # A container can have no weak reference, and a strong one would keep its tensors alive.
@@ -115,7 +109,7 @@ class UntrackedState:
             None not in (signature, before.signature) and signature != before.signature
         )
         # An evaluation that leaves its loader early moves it once, and to the same place each time.
-        if changes > (found.kind in ("loader", "passes")):
+        if changes > (found.kind == "loader"):
             self._findings.notice("untracked", found.name, _untracked_message(found))
         return _Seen(reference, signature, changes)
 
@@ -136,32 +130,6 @@ class UntrackedState:
                     break
         return found
 
-    def counters(self, survey: Survey) -> dict[str, str]:
-        """The untracked numbers and tensors that the loops have changed, with their values."""
-        changed = {
-            found.name: signature if isinstance(signature, str) else "other values"
-            for found in survey.untracked()
-            if found.kind in ("number", "tensor") and found.name in self._first_values
-            if (signature := survey.signature(found)) != self._first_values[found.name]
-            if found.name not in survey.code.targets
-        }
-        return dict(list(changed.items())[:_MOST_COUNTERS])
-
-    def report_fallen_back(self, saved: dict[str, str]) -> None:
-        """Name the counters that had other values at the checkpoint. Call it after `begin_loop`."""
-        now = self._first_values
-        fallen = [name for name in saved if name in now and now[name] != saved[name]]
-        if not fallen or not world.is_main():
-            return
-        words = [last_word(name) for name in fallen[:3]]
-        logger.warning(
-            "These variables are not tracked, so they have fallen back to their first values: %s. "
-            "If they affect the result, keep them in a dict: `state = {%s}` and "
-            "`run.track(state=state)`.",
-            ", ".join(f"`{name}` (it had {saved[name]})" for name in fallen[:10]),
-            ", ".join(f'"{word}": ...' for word in words),
-        )
-
 
 def _identity(obj: Any) -> Hashable:
     """Changes if a variable is bound again, or if the tensor or container in it is written to."""
@@ -174,7 +142,7 @@ def _untracked_message(found: Untracked) -> str:
     advice = f"Add `run.track({word}={found.name})` before the loop."
     if found.kind == "loader" and not hasattr(found.value, "state_dict"):
         advice = (
-            "Use one that can tell its position, and track that: `batches = "
+            "Give it `state_dict` and `load_state_dict` and track it, or use `batches = "
             "onward.cycle(onward.Loader(dataset, batch_size))` and `run.track(batches=batches)`."
         )
     return (

@@ -94,6 +94,16 @@ def last_word(name: str) -> str:
     return str(re.findall(r"[^\W\d]\w*", name)[-1])
 
 
+def names_since(places: dict[CodeType, int]) -> set[Any]:
+    """The names in the code that the script's frames have passed since they stood at `places`."""
+    return {
+        each.argval
+        for frame in user_code.frames()
+        for each in _instructions(frame.f_code)
+        if places.get(frame.f_code, 0) < each.offset < frame.f_lasti and type(each.argval) is str
+    }
+
+
 class LoopCode:
     """What the code of the script's loop does with its names, as far as its bytecode shows."""
 

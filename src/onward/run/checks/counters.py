@@ -1,0 +1,71 @@
+"""`Counters`: untracked numbers, which are named at a resume and never stop a run."""
+
+import logging
+import re
+from collections.abc import Hashable
+
+from onward.data.loader import Loader, next_epoch_of
+from onward.dist import world
+from onward.object_graph import is_a
+from onward.run.checks.survey import Survey
+from onward.run.checks.variables import last_word
+
+logger = logging.getLogger("onward")
+
+_KINDS = ("number", "tensor", "collection")
+_MOST_COUNTERS = 100
+
+
+class Counters:
+    def __init__(self) -> None:
+        self._first_values: dict[str, Hashable] = {}  # As they were before any step.
+
+    def begin_loop(self, survey: Survey) -> None:
+        for found in survey.untracked:
+            if found.kind in _KINDS and found.name not in self._first_values:
+                self._first_values[found.name] = survey.signature(found)
+
+    def changed(self, survey: Survey) -> dict[str, str]:
+        """The variables that the loops have changed, with their values."""
+        changed = {
+            found.name: signature if isinstance(signature, str) else "other values"
+            for found in survey.untracked
+            if found.kind in _KINDS and found.name in self._first_values
+            if (signature := survey.signature(found)) != self._first_values[found.name]
+            if found.name not in survey.code.targets
+        }
+        return dict(list(changed.items())[:_MOST_COUNTERS])
+
+    def report_fallen_back(self, saved: dict[str, str]) -> None:
+        """Name those that had other values at the checkpoint. Call it after `begin_loop`."""
+        now, fallen = self._first_values, dict[str, str]()
+        for name in (name for name in saved if name in now and now[name] != saved[name]):
+            is_item = saved[name] == "other values"  # One name stands for a container's tensors.
+            fallen.setdefault(re.sub(r"\[[^[]*\]$", "", name) if is_item else name, saved[name])
+        if not fallen or not world.is_main():
+            return
+        words = list(dict.fromkeys(map(last_word, fallen)))[:3]
+        logger.warning(
+            "These variables are not tracked, so they have fallen back to their first values: %s. "
+            "If they affect the result, keep them in a dict: `state = {%s}` and "
+            "`run.track(state=state)`.",
+            ", ".join(f"`{name}` (it had {value})" for name, value in list(fallen.items())[:10]),
+            ", ".join(f'"{word}": ...' for word in words),
+        )
+
+
+def _loaders(survey: Survey) -> dict[str, Loader]:
+    found = {name: value for name, value in survey.variables if is_a(value, Loader)}
+    return {name: loader for name, loader in found.items() if not survey.coverage.has(loader)}
+
+
+def passes_of_loaders(survey: Survey) -> dict[str, int]:
+    """A loader's only state between whole passes is their count, so the run keeps that itself."""
+    epochs = {name: next_epoch_of(loader) for name, loader in _loaders(survey).items()}
+    return {name: epoch for name, epoch in epochs.items() if epoch}
+
+
+def restore_passes(survey: Survey, saved: dict[str, int]) -> None:
+    for name, loader in _loaders(survey).items():
+        if name in saved:
+            loader.set_epoch(saved[name])
