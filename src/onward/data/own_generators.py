@@ -11,7 +11,14 @@ import xxhash
 from onward import backends, object_graph
 from onward.object_graph import is_a
 
-GLOBAL_GENERATORS = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+
+def global_generators() -> list[Any]:
+    """The generators that the run seeds anyway. A framework's state names its own."""
+    states = object_graph.reachable(
+        [each.tensors.random_state() for each in backends.imported()], 2
+    )
+    of_python = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+    return [*of_python, *filter(_access, states)]
 
 
 class _Access(NamedTuple):
@@ -21,8 +28,8 @@ class _Access(NamedTuple):
 
 
 def _access(obj: Any) -> _Access | None:
-    """How to read, write and seed a private generator. None for any other object."""
-    if any(obj is each for each in GLOBAL_GENERATORS) or is_a(obj, random.SystemRandom):
+    """How to read, write and seed a generator. None for any other object."""
+    if is_a(obj, random.SystemRandom):
         return None
     if is_a(obj, random.Random):
         return _Access(obj.getstate, obj.setstate, obj.seed)
@@ -42,7 +49,9 @@ def _access(obj: Any) -> _Access | None:
 
 def generators_in(roots: list[Any]) -> list[Any]:
     """The private generators that these objects hold, in an order that every process shares."""
-    return [obj for obj in object_graph.reachable(roots) if _access(obj)]
+    found = [obj for obj in object_graph.reachable(roots) if _access(obj)]
+    shared = set(map(id, global_generators())) if found else set()
+    return [each for each in found if id(each) not in shared]
 
 
 @contextmanager

@@ -238,6 +238,7 @@ def rebuilt_for_each_use(kit, run):
 
 def a_teacher_and_aliases(kit, run):
     model, optimizer, loop = steps(kit, run)
+    shared = getattr(kit.lib, "default_generator", None), np.random.mtrand._rand  # noqa: F841
     teacher, head, weights = kit.net(), model[-1], model.state_dict()  # noqa: F841
     for step in loop:
         teacher(kit.tensor(toys.arrays()[0]))  # In train mode, so its statistics change.

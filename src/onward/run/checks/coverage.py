@@ -10,7 +10,7 @@ from onward import backends, object_graph
 from onward.checkpoints.kinds import identity_of, kind_of, state_access, weights_of
 from onward.checkpoints.tree import flatten
 from onward.data.cycle import Cycle
-from onward.data.own_generators import GLOBAL_GENERATORS
+from onward.data.own_generators import global_generators
 from onward.object_graph import is_a
 from onward.run.checks import sampling
 
@@ -32,7 +32,7 @@ class Coverage:
         self.scheduled: set[int] = set()  # The optimizers that a tracked scheduler drives.
         self.unsaved_parts: dict[int, set[int]] = {}  # The inner optimizers of each wrapper.
         self._tensors: list[Any] = []
-        self._objects: dict[int, Any] = {id(each): each for each in GLOBAL_GENERATORS}
+        self._objects: dict[int, Any] = {id(each): each for each in global_generators()}
         for obj in tracked:
             self._add(obj)
         self.add_whole(ignored)
