@@ -18,6 +18,7 @@ Entry = tuple[int, int, int, float, dict[str, Any]]
 _MOST_NAMES = 100_000
 _ROW = operator.itemgetter(0, 1)
 _ORDER = operator.itemgetter(0, 1, 2)
+_WEIGHT, _VALUES = operator.itemgetter(3), operator.itemgetter(4)
 
 
 class EntryBuffer:
@@ -115,8 +116,8 @@ class EntryBuffer:
     def drain(self) -> list[Entry]:
         """Take all entries out, with their values as numbers. This waits for the device."""
         entries, self._entries = self._entries, []
-        every = itertools.chain.from_iterable(entry[4].values() for entry in entries)
-        if values.PLAIN.issuperset(map(type, itertools.chain(every, (e[3] for e in entries)))):
+        every = itertools.chain.from_iterable(map(dict.values, map(_VALUES, entries)))
+        if values.PLAIN.issuperset(map(type, itertools.chain(every, map(_WEIGHT, entries)))):
             return entries
         weights: dict[Any, Any] = {number: entry[3] for number, entry in enumerate(entries)}
         waiting: list[tuple[dict[Any, Any], Any]] = [
@@ -168,9 +169,9 @@ def window_means(entries: list[Entry]) -> dict[str, Any]:
             by_names.setdefault(tuple(entry[4]), []).append(entry)
     parts: dict[str, list[tuple[float, Any]]] = {}
     for names, alike in by_names.items():  # Each step makes the same calls, so group them.
-        weights = [entry[3] for entry in alike]
+        weights = list(map(_WEIGHT, alike))
         total, equal = sum(weights), weights.count(weights[0]) == len(weights)
-        columns = zip(*(entry[4].values() for entry in alike), strict=True)
+        columns = zip(*map(dict.values, map(_VALUES, alike)), strict=True)
         for name, column in zip(names, columns, strict=True):
             mean = column[-1]
             if column[0] != mean or column.count(mean) < len(column):

@@ -41,6 +41,7 @@ class Attempt:
         self._claim, self._invocation, self._secrets = claim, invocation, secrets
         self._ownership = claim.ownership if claim else None
         self._metadata = self._ownership.metadata if self._ownership else None
+        self._written = ""  # The `repr` of what this attempt last wrote to `run.json`.
         self._metadata_lock = threading.Lock()  # The checkpoint writer's thread updates it too.
         self._mirror: Mirror | None = None
         self._has_accepted_changes = False
@@ -61,8 +62,9 @@ class Attempt:
         with self._metadata_lock:
             if self._metadata is not None:
                 self._metadata = change(self._metadata)
-                if write:
+                if write and (content := repr(self._metadata)) != self._written:
                     run_metadata.write(self.folder, self._metadata)
+                    self._written = content
 
     def count_changes(self) -> int:
         """How many attempts, with this one, have had another config or edited code."""
@@ -151,11 +153,14 @@ class Attempt:
         """Whether `onward stop` has been run on the folder."""
         return self._ownership is not None and (self.folder / STOP_FILE).exists()
 
-    def _record(self, **fields: Any) -> None:
+    def _record(self, *, write: bool = True, **fields: Any) -> None:
         """Update `run.json`, and add the modules that the script has imported in the meantime."""
         if self._has_accepted_changes:
             self.check_lock()
-            self._update(lambda m: m.replace(code=m.code | user_code.own_modules(m.code), **fields))
+            self._update(
+                lambda m: m.replace(code=m.code | user_code.own_modules(m.code), **fields),
+                write=write,
+            )
 
     def record_total_steps(self, steps: int) -> None:
         self._record(steps=steps)
@@ -213,7 +218,7 @@ class Attempt:
     def _record_end(self, status: Status, reason: str | None, step: int) -> None:
         # If the attempt is ending because the disk is full, that error is the one to show.
         with contextlib.suppress(*([] if status == "finished" else [OSError])):
-            self._record()
+            self._record(write=False)
             outcome = {"status": status, "reason": reason}
             # A launch that was refused leaves a finished run finished.
             was_refused = self.was_finished and not self._has_accepted_changes

@@ -111,7 +111,9 @@ class Loop:
             feed.watch_dataset()
             self._coordinator.begin_timing()
             while not has_ended:
-                feed.begin_step(index := position.step)
+                index = position.step
+                if not feed.is_from_arrays:
+                    feed.begin_step(index)
                 watch = checker.begin_step(feed)
                 step = self.state = MicroBatches(context, feed, guard, index, watch)
                 position.begin_step()

@@ -1,8 +1,10 @@
 """`Reporter`: a run's `metrics.jsonl`, kept in step with its checkpoints."""
 
+import bisect
 import collections
 import json
 import logging
+import operator
 import re
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from onward.metrics.writer import MetricsWriter, NotFinite
 from onward.run.attempt import Attempt
 
 logger = logging.getLogger("onward")
+
+_STEP = operator.itemgetter("step")
 
 EMPTY_FILE = MetricsPosition(size=0, last_step={"step": -1}, latest={})
 
@@ -83,7 +87,7 @@ class Reporter:
         for row in rows:
             latest.update(row)
         self.latest.update((name, spelt(value)) for name, value in latest.items())
-        for row in (row for row in rows if row["step"] == latest["step"]):
+        for row in rows[bisect.bisect_left(rows, latest.get("step", 0), key=_STEP) :]:
             earlier = self._last_step if self._last_step["step"] == row["step"] else {}
             texts = {name: repr(value) for name, value in row.items()}
             self._last_step = {**earlier, **texts, "step": row["step"]}

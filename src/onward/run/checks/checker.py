@@ -22,6 +22,7 @@ from onward.run.checks.digests import BATCH, STEP
 from onward.run.checks.fit import Fit
 from onward.run.checks.resume_checks import ResumeChecks
 from onward.run.checks.step_watch import StepWatch
+from onward.run.checks.survey import Survey
 from onward.run.checks.untracked_state import UntrackedState
 from onward.run.context import Context
 from onward.run.coordinator import Decision, Report
@@ -130,12 +131,11 @@ class Checker:
             self._steps_that_may_stop > 0,
             self._steps_that_may_stop - 1,
         )
-        self._look(is_early=True, may_stop=may_stop)
+        self._look(self._untracked.survey(), is_early=True, may_stop=may_stop)
 
-    def _look(self, *, is_early: bool, may_stop: bool) -> None:
+    def _look(self, survey: Survey, *, is_early: bool, may_stop: bool) -> None:
         assert self._dataset is not None
         taken, self._is_checked = self._position.step - self._loop_start, True
-        survey = self._untracked.survey()
         self._untracked.look(survey, is_first=taken <= 1, search_heap=may_stop and taken == 1)
         self._fit.look(self._untracked.ignored, is_early=may_stop)
         if not is_early or taken == FIRST_STEPS:
@@ -180,12 +180,12 @@ class Checker:
     def at_save(self) -> ForChecks:
         """Run the checks, and return what the checkpoint is to hold for those of a resume."""
         assert self._dataset is not None
+        saved, survey = self._saved, self._untracked.survey()
         if not self._is_checked:
-            self._look(is_early=False, may_stop=False)
+            self._look(survey, is_early=False, may_stop=False)
         elif self._position.step > self._loop_start:
             self._dataset.look()
         self._next_weights_at = 0.0  # A resume from here should soon have weights to compare.
-        saved, survey = self._saved, self._untracked.survey()
         changed = self._counters.changed(survey)
         return ForChecks(
             attempt=self._attempt.number or 0,

@@ -19,8 +19,13 @@ _LOOKS_LIKE_SCHEDULER = re.compile("sched|warm|lr$", re.IGNORECASE)
 
 def plain_kind(obj: Any) -> str:
     """`kind_of` for any variable. It asks the class, since an object may answer any attribute."""
+    return kind_of(obj) if _may_have_state(type(obj)) else "values"  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_have_state(kind: type) -> bool:
     marks = ("state_dict", "bit_generator", "get_state", "getstate")
-    return kind_of(obj) if any(hasattr(type(obj), mark) for mark in marks) else "values"
+    return any(hasattr(kind, mark) for mark in marks)
 
 
 class Coverage:

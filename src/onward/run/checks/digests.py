@@ -4,8 +4,8 @@ A file is a sequence of rows of six little-endian 32-bit numbers, in the order o
 only ever appended to. A digest of 0 means "not known".
 """
 
-import array
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from onward.run.checks import sampling
 STEP, CONDITIONS, SAMPLES, BATCH, LOSS, WEIGHTS = range(6)
 
 _TYPE, _COLUMNS = np.dtype("<u4"), 6
+_NO_BATCH = xxhash.xxh3_64().intdigest()
 _MOST_ROWS = 100_000  # That a resume compares.
 
 NO_ROWS: Array = np.zeros((0, _COLUMNS), _TYPE)
@@ -33,21 +34,29 @@ def short(digest: int) -> int:
 
 
 class Recorder:
-    """Takes the digests of this rank's steps. It waits for the device only in `drain`."""
+    """Takes the digests of this rank's steps. It waits for the device only in `drain`.
+
+    It runs in every step, so it keeps flat lists and leaves the arithmetic to `drain`.
+    """
 
     def __init__(self) -> None:
-        self._batch = xxhash.xxh3_64()
+        self._batch: xxhash.xxh3_64 | None = None
         self._losses: list[Any] = []
-        self._steps: list[tuple[int, int, int, list[Any]]] = []
+        # Four numbers for each step: the step, its samples, its batch, and the losses up to it.
+        self._steps = [0, 0, 0, 0]
         self._weights: dict[int, int] = {}  # By step.
+        self._hold_loss: Callable[[Any], Any] | None = None
 
     def note_batch(self, batch: Any) -> None:
+        self._batch = self._batch or xxhash.xxh3_64()
         sampling.add_batch(self._batch, batch)
 
     def note_loss(self, loss: Any) -> None:
-        ops: Any = backends.tensors_of(loss)
+        if self._hold_loss is None:
+            ops: Any = backends.tensors_of(loss)
+            self._hold_loss = ops.scalar
         try:  # noqa: SIM105  `suppress` would take longer than the rest.
-            self._losses.append(ops.scalar(loss))
+            self._losses.append(self._hold_loss(loss))
         except (ValueError, RuntimeError):  # Paddle takes a loss of several values.
             pass
 
@@ -55,27 +64,39 @@ class Recorder:
         self._weights[step] = short(digest)
 
     def end_step(self, step: int, samples: int) -> None:
-        self._steps.append((step, samples, self._batch.intdigest(), self._losses))
-        self.forget_step()
+        batch, self._batch = self._batch.intdigest() if self._batch else _NO_BATCH, None
+        self._steps += step, samples, batch, len(self._losses)
 
     def forget_losses(self) -> None:
-        self._losses = []
+        """Those of the step in progress."""
+        del self._losses[self._steps[-1] :]
 
     def forget_step(self) -> None:
-        self._batch.reset()
-        self._losses = []
+        self._batch = None
+        self.forget_losses()
 
     def drain(self, conditions: int) -> Array:
         """This rank's rows since the last call."""
-        steps, weights, self._steps, self._weights = self._steps, self._weights, [], {}
-        waiting = [x for *_, losses in steps for x in losses if type(x) is not float]
-        read = iter(values.read(waiting))
-        numbers = array.array("Q")
-        for step, samples, batch, losses in steps:
-            floats = [x if type(x) is float else next(read) for x in losses] if waiting else losses
-            loss = xxhash.xxh3_64_intdigest(array.array("d", floats))
-            numbers.extend((step, conditions, samples, batch | 1, loss | 1, weights.get(step, 0)))
-        return np.array(numbers).astype(_TYPE).reshape(-1, _COLUMNS)
+        steps, samples, batches, ends = np.array(self._steps, np.uint64).reshape(-1, 4).T
+        losses, weights = self._losses, self._weights
+        self._steps, self._losses, self._weights = [0, 0, 0, 0], [], {}
+        if waiting := [x for x in losses if type(x) is not float]:
+            read = iter(values.read(waiting))
+            losses = [x if type(x) is float else next(read) for x in losses]
+        rows = np.zeros((len(steps) - 1, _COLUMNS), _TYPE)
+        rows[:, STEP], rows[:, CONDITIONS], rows[:, SAMPLES] = steps[1:], conditions, samples[1:]
+        rows[:, BATCH], rows[:, LOSS] = batches[1:] | 1, _digests_between(losses, ends) | 1
+        for step, digest in weights.items():
+            rows[rows[:, STEP] == step, WEIGHTS] = digest
+        return rows
+
+
+def _digests_between(numbers: list[float], ends: Array) -> Array:
+    """A digest of the numbers from each end to the next, in which each of their bits counts."""
+    bits = np.array([0.0, *numbers]).view(np.uint64)
+    mixed = (bits ^ bits >> np.uint64(29)) * np.uint64(0x9E3779B97F4A7C15)
+    digests: Array = np.diff(mixed.cumsum()[ends]) >> np.uint64(32)
+    return digests
 
 
 def batch_digest(micro_batches: list[Any]) -> int:

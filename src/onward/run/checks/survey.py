@@ -8,7 +8,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
-from types import CellType, GeneratorType
+from types import CellType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ _METER = re.compile(_WORDS.format("meter|running|smooth|smoothed|avg|loss|losse|
 _RECORD = re.compile("(?i)best|min|max|lowest")
 _STATE_CLASS = re.compile("Sched|Warm|Opt|EMA|Ema|Loader")
 _METER_CLASS = re.compile("Meter|Metric|Timer|Logger|Smoothed|Progress")
+_STATELESS = PLAIN | {type, FunctionType, ModuleType}
 
 
 class Untracked(NamedTuple):
@@ -99,7 +100,7 @@ class Survey:
         for name, value in self.variables:
             if value is None or is_a(value, int | float | np.number):
                 yield Untracked(name, "meter" if is_meter(name, value) else "number", value)
-            elif type(value) not in PLAIN and id(value) not in seen:
+            elif type(value) not in _STATELESS and id(value) not in seen:
                 seen.add(id(value))
                 kinds = () if self.coverage.has(value) else self._kinds_of(name, value)
                 yield from (Untracked(name, kind, value) for kind in kinds)
@@ -113,7 +114,7 @@ class Survey:
             return ("meter",)
         if (kind := plain_kind(value)) in ("model", "optimizer", "scheduler", "generator"):
             return (kind,)
-        if any(base.__name__.endswith("Scaler") for base in type(value).__mro__):
+        if "Scaler " in _class_names(type(value)):
             return ("scaler",) if kind == "object" else ()
         return self._other_kinds_of(name, value, has_state_dict=kind == "object")
 
@@ -196,7 +197,7 @@ class Survey:
         """Whether the loop itself sets the object's position, as in `scheduler.step(epoch)`."""
         if kind == "generator":
             return self.code.passes_to(name, "seed", "manual_seed")
-        is_by_metric = any("Plateau" in base.__name__ for base in type(value).__mro__)
+        is_by_metric = "Plateau" in _class_names(type(value))
         return kind == "scheduler" and not is_by_metric and self.code.passes_to(name, "step")
 
     def tensors_of(self, found: Untracked) -> list[Any]:
@@ -227,9 +228,15 @@ class Survey:
 
 
 def _is_meter_object(value: Any) -> bool:
-    if not any(_METER_CLASS.search(base.__name__) for base in type(value).__mro__):
+    if not _METER_CLASS.search(_class_names(type(value))):
         return False
     return plain_kind(value) != "model" or not weights_of(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _class_names(kind: Any) -> str:
+    """Those of a class and its bases, each followed by a space."""
+    return "".join(f"{base.__name__} " for base in kind.__mro__)
 
 
 def is_meter(name: str, value: Any = None) -> bool:

@@ -69,7 +69,7 @@ def _locals(frame: FrameType) -> dict[str, Any]:
 
 def members_of(value: Any) -> Members:
     """The items of a container, and the attributes of what the user has written."""
-    if is_a(value, dict | list | tuple):
+    if is_a(value, (dict, list, tuple)):
         pairs = object_graph.items(value)
         return [(f"[{key!r}]", item) for key, item in pairs if type(key) in PLAIN]
     if is_a(value, FunctionType):
