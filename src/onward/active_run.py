@@ -7,9 +7,17 @@ has at most one. `Loader` and `open_run` are not handed the run, and ask here in
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from onward.version import FORMAT
+
+
+class SecretNames(Protocol):
+    """What `config/secret_names.py` does for stored state. It is false if there is no secret."""
+
+    def split(self, value: str | int, path: tuple[Any, ...]) -> list[str] | None: ...
+
+    def join(self, parts: list[str]) -> Any: ...
 
 
 class ActiveRun(NamedTuple):
@@ -26,6 +34,8 @@ class ActiveRun(NamedTuple):
     first_format: int = FORMAT
     # How the script can be given a setting, for the advice in messages.
     settings_by: Literal["flag", "variable", "keyword"] = "flag"
+    # Keeps the run's secrets out of stored state.
+    secret_names: SecretNames | None = None
     # Closes the run, so that another can start.
     close: Callable[[], None] = lambda: None
 

@@ -3,10 +3,11 @@
 Object storage such as S3 has no append, no rename and no folders, so nothing here relies on them.
 """
 
+import bisect
 import contextlib
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,18 @@ from onward.files import replacing
 
 PARTS = ".parts"
 _FEW_PARTS = 32
+_TAIL = 1 << 16
+_SFTP = ("sftp://", "ssh://")
 
 
 def is_url(location: object) -> bool:
     return "://" in str(location)
+
+
+def common_length(first: bytes, second: bytes) -> int:
+    """The length of the longest start that both have."""
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect.bisect(lengths, False, key=lambda n: first[:n] != second[:n])
 
 
 def _open_filesystem(url: str) -> tuple[Any, str]:
@@ -26,8 +35,11 @@ def _open_filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
     try:
-        # A cached listing would hide what other machines have written.
-        filesystem, path = fsspec.url_to_fs(url, use_listings_cache=False)
+        # A cached listing would hide what other machines have written. SFTP has no such cache, and
+        # fsspec would hand out a cached connection again after it has broken.
+        is_sftp = url.startswith(_SFTP)
+        options = {"skip_instance_cache": True} if is_sftp else {"use_listings_cache": False}
+        filesystem, path = fsspec.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
         raise OnwardError(f"Cannot reach {url.partition('://')[0]}:// URLs: {error}") from None
     return filesystem, path
@@ -45,6 +57,7 @@ class Location:
         self.url = os.fspath(url).rstrip("/")
         self._filesystem, self.path = _opened or _open_filesystem(self.url)
         self._local = "local" in self._filesystem.protocol
+        self._has_folders = self._local or "sftp" in self._filesystem.protocol
 
     def __truediv__(self, name: str) -> "Location":
         return self.beside(f"/{name}")
@@ -74,8 +87,8 @@ class Location:
             return int(self._filesystem.size(self.path))
         return None
 
-    def read(self) -> bytes:
-        content: bytes = self._filesystem.cat_file(self.path)
+    def read(self, start: int | None = None) -> bytes:
+        content: bytes = self._filesystem.cat_file(self.path, start=start)
         return content
 
     def write(self, content: bytes) -> None:
@@ -91,29 +104,42 @@ class Location:
         with replacing(file) as draft:
             self._filesystem.get_file(self.path, str(draft))
 
-    def copy_to(self, other: "Location") -> None:
-        """Copy this file to another location on the same file system."""
-        with self._writing(other.path) as path:
-            self._filesystem.cp_file(self.path, path)
+    def move_to(self, other: "Location", last: Callable[[str], int]) -> None:
+        """Move all files below this prefix. An object store copies them, and then removes them.
+
+        Files are copied in the order that `last` gives their names, and removed in the reverse.
+        """
+        if self._has_folders:
+            self._filesystem.mv(self.path, other.path, recursive=True)
+            return
+        names = sorted(self.files(), key=last)
+        for name in names:
+            with self._writing((other / name).path) as path:
+                self._filesystem.cp_file((self / name).path, path)
+        for name in reversed(names):
+            (self / name).remove()
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._filesystem.rm_file(self.path)
-        if self._local:
+        if self._has_folders:
             with contextlib.suppress(OSError):
-                os.rmdir(posixpath.dirname(self.path))
+                self._filesystem.rmdir(posixpath.dirname(self.path))
 
     @contextlib.contextmanager
     def _writing(self, path: str) -> Iterator[str]:
-        """Yield the name to write to: `path` itself, or on a disk a draft that then replaces it."""
-        if not self._local:
-            if "s3" not in self._filesystem.protocol:  # On S3 this would try to make the bucket.
-                self._filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+        """Yield the name to write to. Except in an object store, it is a draft for `path`."""
+        folder, name = posixpath.split(path)
+        if "s3" not in self._filesystem.protocol:  # On S3 this would try to make the bucket.
+            self._filesystem.makedirs(folder, exist_ok=True)
+        if self._local:
+            with replacing(Path(path)) as draft:
+                yield str(draft)
+        elif self._has_folders:
+            yield f"{folder}/.{name}.partial"
+            self._filesystem.mv(f"{folder}/.{name}.partial", path)
+        else:
             yield path
-            return
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(Path(path)) as draft:
-            yield str(draft)
 
 
 class GrowingFile:
@@ -151,10 +177,32 @@ class GrowingFile:
         joined, parts = self._sizes()
         return joined + sum(parts[offset] for offset in self._following())
 
-    def read(self) -> bytes:
-        joined = self._joined.read() if self._sizes()[0] else b""
-        self._layout = len(joined), self._sizes()[1]
-        return b"".join([joined, *(self._part(offset).read() for offset in self._following())])
+    def read(self, start: int = 0) -> bytes:
+        """The content from byte `start` on, which is counted from the end if it is negative."""
+        try:
+            return self._read(start)
+        except FileNotFoundError:  # A live run has just joined the parts.
+            self._layout = None
+            return self._read(start)
+
+    def _read(self, start: int) -> bytes:
+        (joined, parts), content = self._sizes(), []
+        start = start if start >= 0 else max(0, self.size() + start)
+        for offset, length in [(0, joined), *((each, parts[each]) for each in self._following())]:
+            if (skipped := max(0, start - offset)) < length:
+                piece = self._part(offset) if offset else self._joined
+                content.append(piece.read(skipped or None)[: length - skipped])
+        return b"".join(content)
+
+    def length_in_common(self, file: Path) -> int:
+        """How many bytes at its start a local file has too. If the last ones agree, all do."""
+        with file.open("rb") as local:
+            end = min(self.size(), os.fstat(local.fileno()).st_size)
+            local.seek(start := max(0, end - _TAIL))
+            if self.read(start)[: end - start] == local.read(end - start):
+                return end
+            local.seek(0)
+            return common_length(self.read(), local.read(end))
 
     def append(self, content: bytes) -> None:
         if not content:

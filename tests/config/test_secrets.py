@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import onward
-from onward.config.secrets import is_secret
+from onward.config.secret_patterns import PATTERNS
 
 from processes import launch
 
@@ -87,7 +87,7 @@ def test_a_resume_takes_secrets_from_the_scripts_own_file(write):
     "key", ["apiKey", "API-KEY", "db_password", "aws_secret_access_key", "hf_token", "token"]
 )
 def test_secret_names(key):
-    assert is_secret(key, "abcdefgh")
+    assert PATTERNS.is_secret(key, "abcdefgh")
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_secret_names(key):
     ],
 )
 def test_ordinary_names(key, value):
-    assert not is_secret(key, value)
+    assert not PATTERNS.is_secret(key, value)
 
 
 @pytest.mark.parametrize(

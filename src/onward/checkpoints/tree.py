@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from onward import backends
+from onward import active_run, backends
 from onward.errors import CheckpointError
 
 MAX_DEPTH = 100
@@ -59,6 +59,7 @@ class _Flattener:
     def __init__(self, name: str, refusals: list[str] | None) -> None:
         self.tensors: dict[str, Any] = {}
         self._name, self._refusals = name, refusals
+        self._secrets = active_run.get().secret_names or None
         self._keys: dict[Any, str] = {}  # Each tensor's key, by the identity of its memory.
         self._ancestors: set[int] = set()  # The `id` of each container around the current value.
 
@@ -81,7 +82,7 @@ class _Flattener:
     def node(self, value: Any, path: tuple[Any, ...]) -> Any:
         kind = type(value)
         if value is None or kind in (str, int, bool):
-            return value
+            return value if self._secrets is None else self._without_secrets(value, path)
         if kind is float:
             return value if math.isfinite(value) else {"float": repr(value)}
         if ops := backends.tensors_of(value):
@@ -98,6 +99,10 @@ class _Flattener:
             node = self._collection(value, path)
         self._ancestors.remove(id(value))
         return node
+
+    def _without_secrets(self, value: Any, path: tuple[Any, ...]) -> Any:
+        parts = self._secrets and type(value) in (str, int) and self._secrets.split(value, path)
+        return {"secret": parts} if parts else value
 
     def _sparse(self, parts: dict[str, Any], path: tuple[Any, ...]) -> Any:
         node = self._mapping(parts, path)
@@ -123,7 +128,7 @@ class _Flattener:
         if kind is complex:
             return {"complex": repr(value)}
         if isinstance(value, pathlib.PurePath):
-            return {"path": str(value)}
+            return {"path": self.node(str(value), path)}
         if kind is Inner:
             return {"inner": self.node(value.state, path)}
         if kind is Unreadable:
@@ -198,6 +203,11 @@ def _sparse_tensor(parts: dict[str, Any]) -> Any:
         ) from None
 
 
+def _with_secrets(parts: list[str]) -> Any:
+    names = active_run.get().secret_names
+    return "???".join(parts[::2]) if names is None else names.join(parts)
+
+
 _MAKERS: dict[str, Callable[[Any], Any]] = {
     **_COLLECTIONS,
     "float": float,
@@ -206,5 +216,6 @@ _MAKERS: dict[str, Callable[[Any], Any]] = {
     "scalar": lambda array: array[()],
     "bytes": lambda array: array.tobytes(),
     "inner": Inner,
+    "secret": _with_secrets,
     "sparse": _sparse_tensor,
 }

@@ -46,7 +46,7 @@ class Config(Mapping[Any, Any]):
 
     Nested mappings are `Config`s too, and nested lists are read-only. A key that shares its name
     with a method, such as `items`, is read with brackets. To change a value, make a copy with
-    `merge` or `to_dict`.
+    `merge` or `to_dict`. A config that is printed shows `???` in place of each secret.
 
     Args:
         values: Any mapping. Its nested mappings and lists are copied.
@@ -63,18 +63,24 @@ class Config(Mapping[Any, Any]):
 
     _tree: Section
     _path: KeyPath
+    _root: Section  # The whole config, whose secrets may also stand in this part of it.
     _read: dict[Any, Any]
 
-    def __init__(self, values: Mapping[Any, Any] | None = None, _path: KeyPath = ()) -> None:
+    def __init__(
+        self,
+        values: Mapping[Any, Any] | None = None,
+        _path: KeyPath = (),
+        _root: Section | None = None,
+    ) -> None:
         tree = values if isinstance(values, Section) else tree_of(values or {})
-        self.__dict__.update(_tree=tree, _path=_path, _read={})
+        self.__dict__.update(_tree=tree, _path=_path, _root=_root or tree, _read={})
 
     def __getitem__(self, key: Any) -> Any:
         if key not in self._read:
             if key not in self._tree:
                 name = dotted((*self._path, key))
                 raise MissingKeyError(f"The config has no `{name}`.{nearest(key, self._tree)}")
-            self._read[key] = _frozen(self._tree[key], (*self._path, key))
+            self._read[key] = _frozen(self._tree[key], (*self._path, key), self._root)
         return self._read[key]
 
     def __getattr__(self, name: str) -> Any:
@@ -98,7 +104,9 @@ class Config(Mapping[Any, Any]):
         return [*super().__dir__(), *(key for key in self._tree if isinstance(key, str))]
 
     def __repr__(self) -> str:
-        return f"Config({self._tree!r})"
+        from onward.config.secrets import Secrets  # Loading a config does not need its patterns.
+
+        return f"Config({Secrets(self._root).shown(self._tree, self._path)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Config, (self.to_dict(), self._path)
@@ -116,11 +124,11 @@ class Config(Mapping[Any, Any]):
         return {key: thawed(self[key]) for key in self._tree}
 
 
-def _frozen(node: Any, path: KeyPath) -> Any:
+def _frozen(node: Any, path: KeyPath, root: Section) -> Any:
     if isinstance(node, Section):
-        return Config(node, path)
+        return Config(node, path, root)
     if isinstance(node, list):
-        return _Items(_frozen(item, (*path, i)) for i, item in enumerate(node))
+        return _Items(_frozen(item, (*path, i), root) for i, item in enumerate(node))
     return node
 
 

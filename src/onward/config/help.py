@@ -18,7 +18,7 @@ def help_text(tree: Section, aliases: Mapping[str, str]) -> str:
         for name, setting in SETTINGS.items()
     ]
     flags += [(f"{flag} VALUE", f"the same as {key}=VALUE") for flag, key in aliases.items()]
-    values = Secrets(resolve(tree, strict=False)).comparable()
+    values = Secrets(resolved := resolve(tree, strict=False)).shown(resolved)
     return "\n".join(
         [
             f"usage: {Path(sys.argv[0]).name} [FILE ...] [key=value ...] [--flags]",

@@ -1,5 +1,6 @@
 """Reading one YAML, JSON or TOML file into a tree."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,6 +26,12 @@ _TOML_TOKEN = (
     rf"^[ \t]*(?P<open>\[\[?)[ \t]*(?P<table>{_TOML_KEY})[ \t]*\]\]?[ \t]*(?:#.*)?$"
     rf"|^[ \t]*(?P<key>{_TOML_KEY})[ \t]*="
     r"""|"{3}[\s\S]*?"{3}|'{3}[\s\S]*?'{3}|#.*"""
+)
+_TOML_TEXT = r""""{3}(?:\\.|[\s\S])*?"{3}|'{3}[\s\S]*?'{3}|#.*"""
+_TOML_PART = r"""[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+'"""
+# Text and comments match without the group, so that the dots in them do not count.
+_LONG_TOML_KEY = (
+    rf"{_TOML_TEXT}|((?:(?:{_TOML_PART})[ \t]*+\.[ \t]*+){{{MAX_DEPTH + 1}}})|{_TOML_PART}"
 )
 
 
@@ -95,6 +102,10 @@ def _toml_lines(text: str) -> dict[KeyPath, int]:
 def _read_toml(text: str, source: str) -> Any:
     import tomllib
 
+    # `tomllib` takes minutes over a key with 100,000 parts.
+    for match, number in _with_lines(_LONG_TOML_KEY, text):
+        if match[1]:
+            raise too_deep(Origin(source, number))
     try:
         root = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -109,23 +120,37 @@ _READERS = {".yaml": read_yaml, ".yml": read_yaml, ".json": _read_json, ".toml":
 SUFFIXES = tuple(_READERS)
 
 
+_files_read: set[str] = set()  # By this process, as real paths.
+
+
+def files_read() -> set[str]:
+    return set(_files_read)
+
+
 def read_file(path: Path, named_at: Origin | None = None) -> Section:
     """Read the mapping in a file as it is written, without following its bases or references."""
-    source, prefix = str(path), f"{named_at}: " if named_at else ""
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None:
+    prefix = f"{named_at}: " if named_at else ""
+    if path.suffix.lower() not in _READERS:
         raise ConfigError(f"{prefix}{path} is not a config: it must end in {', '.join(SUFFIXES)}.")
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ConfigError(f"{path} is over {MAX_BYTES >> 20} MiB. Keep data out of configs.")
-        text = path.read_text(encoding="utf-8-sig")
-        _refuse_no_break_spaces(text, source)
-        root = reader(text, source)
+        text = path.read_text(encoding="utf-8")
     except OSError as error:
         hint = nearest(path.name, (other.name for other in path.parent.glob("*.*")))
         raise ConfigError(f"{prefix}cannot read {path}: {error.strerror}.{hint}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    _files_read.add(os.path.realpath(path))
+    return read_text(text, path)
+
+
+def read_text(text: str, path: Path) -> Section:
+    """Read the content of a file. `path` gives its format, and names it in errors."""
+    source, text = str(path), text.removeprefix("\ufeff")
+    _refuse_no_break_spaces(text, source)
+    try:
+        root = _READERS[path.suffix.lower()](text, source)
     except RecursionError:
         raise too_deep(Origin(source)) from None
     if root is None:

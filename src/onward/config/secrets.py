@@ -1,81 +1,74 @@
-"""Finding the secrets in a config, and keeping them out of whatever is stored or shown."""
+"""The secrets of a config, and keeping them out of whatever is stored or shown."""
 
+import functools
+import hashlib
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from onward.config import secret_patterns as patterns
+from onward.config.secret_patterns import PATTERNS, SHORTEST, may_be_secret
 from onward.config.tree import MISSING, UNKNOWN, KeyPath, Origin, Section, dotted, leaves
 from onward.config.write import Placeholder
 
-_SECRET_NAME = re.compile(
-    r"(?:^|_)(?:secrets?|passwords?|passwd|passphrase|credentials?|authorization|apikey|db_pwd"
-    r"|(?:api|access|secret|private|auth|wandb|openai|anthropic|license|account)_keys?(?:_id)?"
-    r"|(?:hf|hub|huggingface|api|access|auth|bearer|session|refresh|secret|github|gh|gitlab"
-    r"|wandb|neptune|slack|bot)_token)$"
-)
-# Any other `*_token` is a word of a vocabulary, such as `pad_token`, unless it looks like a key.
-_LOOKS_RANDOM = re.compile(r"(?=.*[0-9].*[0-9]|.*[A-Z]{2}[a-z])[\w./+=:-]{16,}", re.ASCII)
-_IN_URL = re.compile(
-    r"://[^/\s:@]*:(?!\d+/)([^\s'\"]+)@|https?://([^/\s:@]+)@"
-    r"|[?&](?:[\w-]*(?:token|signature|credential|password|secret)|api[_-]?key|key|sig)=([^&\s'\"]+)",
-    re.IGNORECASE,
-)
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,80})["']?[ \t]*[:=][ \t]*["']?([^\s"',{}\[\]]+)""")
-# In Python: `password: str = "a"`, `"password": "a"` or `password = os.getenv("NAME", "a")`.
-_LITERAL = re.compile(
-    r"""(?<![\w-])([\w-]{1,80})["']?\]?(?:: ?str[\w |]*)?[ \t]*[:=][ \t]*"""
-    r"""(?:[\w.]*(?:environ\.get|getenv)\(["']\w+["'], *)?["']([^\n"'{}]+)(?=["'])"""
-)
-_DEFAULT = re.compile(r"""\$\{oc\.env:\w+, *["']?([^"'${}]+)["']?\}""")
-_SHORTEST = 6  # A shorter secret is hidden under its own key, but not searched for elsewhere.
+_SEALED = f"{MISSING} "
+_SHORTEST_WORD = 12  # Of a secret with several words, which `pprint` may wrap.
 
 
-def is_secret(key: Any, value: Any) -> bool:
-    """Whether `value` is a secret because it stands under `key`."""
-    if not isinstance(key, str) or type(value) not in (str, int) or value in ("", MISSING):
-        return False
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", key).lower()
-    if _SECRET_NAME.search(name):  # A number is a secret only as a password.
-        return isinstance(value, str) or "pass" in name
-    if name == "pwd":  # Also the shell's name for the working folder.
-        return key != "PWD" and "/" not in str(value)
-    if name == "token":
-        return isinstance(value, str) and len(value) >= _SHORTEST and value[0] not in "<["
-    return name.endswith("_token") and bool(_LOOKS_RANDOM.fullmatch(str(value)))
+class _Mask:
+    """Replaces the secret parts of a config's values with `???`."""
+
+    def __init__(
+        self, rules: patterns.Patterns, in_config: set[str], others: Iterable[str]
+    ) -> None:
+        self._rules, self._in_config = rules, sorted(in_config)
+        self._searched = _longest_first({*in_config, *others})
+
+    def __call__(self, path: KeyPath, value: Any, origin: Origin) -> Any:
+        if self._rules.is_secret_at(path, value):
+            return MISSING
+        if not isinstance(value, str):
+            return value
+        for secret in self._searched:
+            value = value.replace(secret, MISSING)
+        if "://" in value or self._rules is PATTERNS:
+            value = self._rules.hide_in(value)
+        for name in _names_referred_to(origin):
+            for secret in self._in_config:  # A reference may bring in a short secret.
+                if self._rules.is_secret_at(tuple(name.split(".")), secret):
+                    value = value.replace(secret, MISSING)
+        return value
 
 
 class Secrets:
-    """The secrets of one config, and of the environment that it may have taken them from."""
+    """The secrets of one config, and of the environment that it may have taken them from.
+
+    Attributes:
+        in_config: The config's secret values, and the doubtful ones that are hidden like them.
+    """
 
     def __init__(self, tree: Section, known: Iterable[str] = ()) -> None:
         """Find the secrets in `tree`. Those in `known` are hidden too, under any key."""
         self._tree = tree
-        in_environment = {value for name, value in os.environ.items() if is_secret(name, value)}
-        self._in_config: set[str] = set(known)
+        self._variables = {name: text for name, text in os.environ.items() if _hides(name, text)}
+        self._sure = set(_secrets_in(tree, PATTERNS))
+        doubtful = set(known)
         for path, value, origin in leaves(tree):
-            if _under_secret_key(path, value):
-                self._in_config.add(str(value))
-                self._in_config.update(set(_DEFAULT.findall(origin.text or "")) - {"null"})
-            elif isinstance(value, str):
-                self._in_config.update(
-                    match[match.lastindex or 0] for match in _IN_URL.finditer(value)
-                )
-                pairs = _ASSIGNMENT.findall(value) if "=" in value else ()
-                self._in_config.update(text for name, text in pairs if is_secret(name, text))
-        long = [text for text in in_environment | self._in_config if len(text) >= _SHORTEST]
-        self._searched = sorted(long, key=len, reverse=True)
-
-    @property
-    def in_config(self) -> frozenset[str]:
-        """The secret values of the config, without those that only the environment has."""
-        return frozenset(self._in_config)
+            self._sure.update(filter(None, map(self._variables.get, _names_referred_to(origin))))
+            if path and may_be_secret("_".join(map(str, path[-2:])), value):
+                doubtful.add(value)
+        self.in_config = frozenset(self._sure | doubtful)
+        self._hidden = _Mask(PATTERNS, self._sure, {*doubtful, *self._variables.values()})
+        every = (*self.in_config, *self._variables.values())
+        self._searched = _longest_first({form for text in every for form in _forms_of(text)})
 
     def scrub(self, text: str) -> str:
-        """Replace each known secret in `text` with `???`, and the credentials in any URL."""
+        """Replace each known secret in `text` with `???`, and whatever has the form of one."""
         for secret in self._searched:
             text = text.replace(secret, MISSING)
-        return _IN_URL.sub(_hide_last_group, text) if "://" in text else text
+        return PATTERNS.hide_in(text)
 
     def scrub_assignments(self, text: str, *, source: bool = False) -> str:
         """Scrub `text`, and also hide whatever follows a name such as `password:`.
@@ -85,22 +78,27 @@ class Secrets:
         """
 
         def hide(match: re.Match[str]) -> str:
-            secret = is_secret(match[1], match[2]) and match[2] != "$"
-            return _hide_last_group(match) if secret else match[0]
+            is_secret = _hides(match[1], match[2]) and match[2] != "$"
+            return patterns.hide_last_group(match) if is_secret else match[0]
 
-        return (_LITERAL if source else _ASSIGNMENT).sub(hide, self.scrub(text))
+        text = patterns.LOGIN.sub(patterns.hide_last_group, self.scrub(text))
+        return (patterns.LITERAL if source else patterns.ASSIGNMENT).sub(hide, text)
 
     def scrub_command(self, words: list[str]) -> list[str]:
         """Scrub a command line, in which a secret may follow `key=` or `--key`."""
         scrubbed = []
         for before, word in zip(["", *words], words, strict=False):
             key, equals, value = word.partition("=")
-            if equals and _under_secret_key(tuple(key.lstrip("+-").split(".")), value):
+            if equals and PATTERNS.is_secret_at(tuple(key.lstrip("+-").split(".")), value):
                 word = word if "${" in value and self.scrub(word) == word else f"{key}={MISSING}"
-            elif before.startswith("--") and "=" not in before and is_secret(before[2:], word):
+            elif before.startswith("--") and "=" not in before and _hides(before[2:], word):
                 word = MISSING
             scrubbed.append(self.scrub_assignments(word))
         return scrubbed
+
+    def shown(self, node: Any, path: KeyPath = ()) -> Any:
+        """The config, or the part of it at `path`, with `???` for all that is hidden."""
+        return _mapped(node, path, UNKNOWN, self._hidden)
 
     def storable(self) -> dict[Any, Any]:
         """The config with each secret replaced by the reference that gave it, or else `???`."""
@@ -112,25 +110,26 @@ class Secrets:
             # A reference may hold the secret itself, as in `${oc.env:KEY,the-secret}`.
             safe = "${" in reference and not any(
                 secret in re.sub(r"\$\{(oc\.env:)?[\w.]+\}", "", reference)
-                for secret in (*self._in_config, *self._searched)
+                for secret in (*self.in_config, *self._searched)
             )
             return Placeholder(reference if safe else MISSING)
 
         stored: dict[Any, Any] = _mapped(self._tree, (), UNKNOWN, leaf)
         return stored
 
-    def hidden_keys(self) -> list[str]:
-        """Return the dotted keys whose values are hidden, wholly or in part."""
-        hidden = (
-            (path, value, origin)
+    @functools.cached_property
+    def hidden_values(self) -> dict[str, str | int]:
+        """The values that are hidden, wholly or in part, by their dotted keys."""
+        return {
+            dotted(path): value
             for path, value, origin in leaves(self._tree)
-            if isinstance(value, str | int)
-        )
-        return [
-            dotted(path)
-            for path, value, origin in hidden
-            if self._hidden(path, value, origin) != value
-        ]
+            if isinstance(value, str | int) and self._hidden(path, value, origin) != value
+        }
+
+    @functools.cached_property
+    def unmistakable_variables(self) -> dict[str, str]:
+        """The secret variables that no ordinary value could equal by chance."""
+        return {name: text for name, text in self._variables.items() if patterns.looks_random(text)}
 
     def references(self, written: Sequence[tuple[KeyPath, str]]) -> list[tuple[KeyPath, str]]:
         """Select the references that can be stored: those to other keys that hold no secret."""
@@ -138,35 +137,64 @@ class Secrets:
             (path, text)
             for path, text in written
             if ":" not in "".join(re.findall(r"\$\{[^}]*", text))
-            if self.scrub(text) == text and not _under_secret_key(path, text)
+            if self.scrub(text) == text and not PATTERNS.is_secret_at(path, text)
         ]
 
     def comparable(self) -> dict[Any, Any]:
-        """The config with `???` for the secret parts, so that changing a secret changes nothing."""
-        hidden: dict[Any, Any] = _mapped(self._tree, (), UNKNOWN, self._hidden)
-        return hidden
+        """The config with `???` only for what is surely secret, so that it may be changed freely.
 
-    def _hidden(self, path: KeyPath, value: Any, origin: Origin) -> Any:
-        if _under_secret_key(path, value):
-            return MISSING
-        if not isinstance(value, str):
-            return value
-        value = self.scrub(value)
-        for name in re.findall(r"\$\{(?:oc\.env:)?([\w.]+)", origin.text or ""):
-            for secret in sorted(self._in_config):  # A reference may bring in a short secret.
-                if _under_secret_key(tuple(name.split(".")), secret):
-                    value = value.replace(secret, MISSING)
-        return value
+        The result must not be stored, since it still has the doubtful values.
+        """
+        mask = _Mask(PATTERNS, self._sure, self.unmistakable_variables.values())
+        return dict(_mapped(self._tree, (), UNKNOWN, mask))
+
+    def comparable_in_format_1(self) -> dict[Any, Any]:
+        """What the identity of a run in format 1 was made from."""
+        rules = patterns.OF_FORMAT_1
+        variables = (text for name, text in os.environ.items() if rules.is_secret(name, text))
+        mask = _Mask(rules, set(_secrets_in(self._tree, rules)), variables)
+        return dict(_mapped(self._tree, (), UNKNOWN, mask))
 
 
-def _under_secret_key(path: KeyPath, value: Any) -> bool:
-    joined = "_".join(map(str, path[-2:]))  # `wandb.key` counts as `wandb_key`.
-    return any(is_secret(key, value) for key in (*path, joined))
+@functools.lru_cache(maxsize=256)
+def sealed(key: str, text: str) -> str:
+    """What a run stores to recognise a doubtful value: a hash that is slow to guess from."""
+    content, salt = (each.encode(errors="backslashreplace") for each in (text, key))
+    return json.dumps(_SEALED + hashlib.scrypt(content, salt=salt, n=1 << 14, r=8, p=1).hex()[:12])
 
 
-def _hide_last_group(match: re.Match[str]) -> str:
-    start, end = (at - match.start() for at in match.span(match.lastindex or 0))
-    return match[0][:start] + MISSING + match[0][end:]
+def is_sealed(text: str) -> bool:
+    return text.startswith(f'"{_SEALED}')
+
+
+def _hides(key: str, value: str) -> bool:
+    return PATTERNS.is_secret(key, value) or may_be_secret(key, value)
+
+
+def _secrets_in(tree: Section, rules: patterns.Patterns) -> Iterator[str]:
+    for path, value, origin in leaves(tree):
+        if rules.is_secret_at(path, value):
+            yield str(value)
+            yield from set(patterns.DEFAULT.findall(origin.text or "")) - {"null"}
+        elif isinstance(value, str):
+            yield from rules.found_in(value)
+            pairs = patterns.ASSIGNMENT.findall(value) if "=" in value else ()
+            yield from (text for name, text in pairs if rules.is_secret(name, text))
+
+
+def _names_referred_to(origin: Origin) -> list[str]:
+    return re.findall(r"\$\{(?:oc\.env:)?([\w.]+)", origin.text) if origin.text else []
+
+
+def _forms_of(secret: str) -> set[str]:
+    """A secret as it may be printed: line by line, or inside a dict, JSON or YAML."""
+    words = (word for word in secret.split() if len(word) >= _SHORTEST_WORD)
+    parts = {secret, *map(str.strip, secret.splitlines()), *words}
+    return {form for part in parts for form in (part, repr(part)[1:-1], json.dumps(part)[1:-1])}
+
+
+def _longest_first(secrets: set[str]) -> list[str]:
+    return sorted((text for text in secrets if len(text) >= SHORTEST), key=lambda x: (-len(x), x))
 
 
 def _mapped(

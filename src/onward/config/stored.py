@@ -10,8 +10,8 @@ import msgspec
 from onward.config.layers import Layers
 from onward.config.read_yaml import read_yaml
 from onward.config.references import resolve
-from onward.config.secrets import Secrets
-from onward.config.tree import MISSING, Section, at_path, child, dotted, leaves
+from onward.config.secrets import Secrets, is_sealed, sealed
+from onward.config.tree import MISSING, KeyPath, Section, at_path, child, dotted, leaves
 from onward.config.write import flat, to_yaml
 from onward.errors import ConfigError, OnwardError, listed, nearest
 from onward.version import FORMAT
@@ -28,6 +28,10 @@ class _Attempt(msgspec.Struct, frozen=True):
     command: list[str]
 
 
+class _Identity(msgspec.Struct, frozen=True):
+    config: dict[str, str]
+
+
 class ConfigMetadata(msgspec.Struct, frozen=True):
     """The fields of `run.json` that are needed to read the stored config back.
 
@@ -35,6 +39,7 @@ class ConfigMetadata(msgspec.Struct, frozen=True):
         format: The version of the run's stored format.
         references: The path and the text of each value that was written with a `${...}`.
         attempts: Each attempt's command line.
+        identity: Its `config` has a hash of each value that may be a secret.
         parsed: The checksum of `CONFIG` if the script derived it from `PARSED`, and else false.
         removals: The `~key` arguments of all attempts.
     """
@@ -42,6 +47,7 @@ class ConfigMetadata(msgspec.Struct, frozen=True):
     format: int
     references: list[tuple[list[Any], str]]
     attempts: list[_Attempt]
+    identity: _Identity = msgspec.field(default_factory=lambda: _Identity({}))
     parsed: str | bool | None = False
     removals: list[str] = msgspec.field(default_factory=list)
 
@@ -126,19 +132,23 @@ def config_to_resume(run: Path | str, metadata: ConfigMetadata, from_files: Sect
             "edit would have no effect. Undo the edit, and pass key=value instead."
         )
     tree = stored_config(run, PARSED if metadata.parsed else CONFIG)
-    _restore_secrets(tree, from_files)
+    hashes = {key: text for key, text in metadata.identity.config.items() if is_sealed(text)}
+    _restore_secrets(tree, from_files, (), hashes)
     _restore_references(tree, metadata.references)
     return tree
 
 
-def _restore_secrets(stored: Any, from_files: Any) -> None:
+def _restore_secrets(stored: Any, from_files: Any, path: KeyPath, hashes: dict[str, str]) -> None:
+    """A value that has one of the `hashes` counts in the result, so no other may replace it."""
     for key in range(len(stored)) if isinstance(stored, list) else list(stored):
         if child(from_files, [str(key)]) is None:
             continue
         if isinstance(stored[key], dict | list):
-            _restore_secrets(stored[key], from_files[key])
+            _restore_secrets(stored[key], from_files[key], (*path, key), hashes)
         elif type(stored[key]) is str and stored[key] == MISSING:
-            stored[key] = from_files[key]
+            name, text = dotted((*path, key)), json.dumps(from_files[key], ensure_ascii=False)
+            if name not in hashes or "${" in text or hashes[name] == sealed(name, text):
+                stored[key] = from_files[key]
 
 
 def _restore_references(tree: Section, references: list[tuple[list[Any], str]]) -> None:

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from onward import files, launcher, user_code
 from onward.checkpoints.manifest import BestScore, Manifest
 from onward.config import stored
 from onward.config.invocation import Invocation
-from onward.config.secrets import Secrets
+from onward.config.secrets import Secrets, is_sealed
 from onward.dist import world
 from onward.errors import OnwardError, listed
 from onward.logs.handler import NOT_ON_CONSOLE
 from onward.rundir import metadata as run_metadata
 from onward.rundir import provenance
+from onward.rundir.changed_files import ChangedFiles
 from onward.rundir.claim import Claim
 from onward.rundir.finding import Finding
 from onward.rundir.metadata import STOP_FILE, AttemptRecord, RunMetadata, Status
@@ -44,6 +46,7 @@ class Attempt:
         self._written = ""  # The `repr` of what this attempt last wrote to `run.json`.
         self._metadata_lock = threading.Lock()  # The checkpoint writer's thread updates it too.
         self._mirror: Mirror | None = None
+        self._changed_files: ChangedFiles | None = None
         self._has_accepted_changes = False
         self.was_finished = self._metadata is not None and self._metadata.status == "finished"
         self.earlier_attempts = claim.stored.attempts if claim and claim.stored else []
@@ -81,11 +84,13 @@ class Attempt:
             return
         for line in claim.notes:
             logger.info("%s", line)
-        if hidden := self._secrets.hidden_keys():
-            logger.info(
-                "These keys hold secrets, so they are neither stored nor compared: %s.",
-                listed(hidden),
-            )
+        doubtful = [key for key, text in claim.identity.config.items() if is_sealed(text)]
+        if sure := [key for key in self._secrets.hidden_values if key not in doubtful]:
+            message = "These keys hold secrets, so they are neither stored nor compared: %s."
+            logger.info(message, listed(sure))
+        if doubtful:
+            message = "These keys may hold secrets, so only a hash of each is stored: %s."
+            logger.info(message, listed(doubtful))
         for line in claim.changes:
             logger.warning("Changed since the last attempt: %s", line)
         if metadata is None:
@@ -107,11 +112,14 @@ class Attempt:
             changes=[],
             submission=launcher.submission()[0],
             git_commit=None,
+            id=uuid.uuid4().hex,
         )
         self._update(lambda metadata: metadata.with_attempt(record))
         if not step:
             self.accept_changes()
-        commit = provenance.record_git(self.folder, len(metadata.attempts) + 1, self._secrets)
+        self._changed_files = ChangedFiles(self.folder, len(metadata.attempts) + 1, self._secrets)
+        self._changed_files.record()
+        commit = self._changed_files.commit
         self._update(lambda metadata: metadata.replace_in_attempt(git_commit=commit))
         (self.folder / STOP_FILE).unlink(missing_ok=True)
         (self.folder / "media").mkdir(exist_ok=True)
@@ -141,8 +149,8 @@ class Attempt:
         )
         self._update(lambda _: accepted)
         if ownership.remote is not None:
-            known = filter(None, (accepted, ownership.mirrored))
-            self._mirror = Mirror(self.folder, ownership.remote, known, self.check_lock)
+            remote, mirrored = ownership.remote, ownership.mirrored
+            self._mirror = Mirror(self.folder, remote, accepted, mirrored, self.check_lock)
 
     def check_lock(self) -> None:
         """Raise if another job has taken the folder. Call this before each write to the run."""
@@ -161,6 +169,8 @@ class Attempt:
                 lambda m: m.replace(code=m.code | user_code.own_modules(m.code), **fields),
                 write=write,
             )
+            if self._changed_files is not None:
+                self._changed_files.record()
 
     def record_total_steps(self, steps: int) -> None:
         self._record(steps=steps)

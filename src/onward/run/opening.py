@@ -13,12 +13,13 @@ from onward.config.invocation import Invocation
 from onward.config.secrets import Secrets
 from onward.config.settings import DEFAULT_KEEP, Determinism, Settings, spelt
 from onward.config.tree import Section
-from onward.config.write import flat
 from onward.dist import collectives
 from onward.errors import OnwardError
 from onward.logs.handler import Logs, chosen_level
+from onward.rundir.choose import unwritable
 from onward.rundir.claim import Claim, claim
 from onward.rundir.finding import Finding
+from onward.rundir.identity import ComparedConfig
 from onward.version import FORMAT
 
 logger = logging.getLogger("onward")
@@ -61,8 +62,7 @@ def open_folder(
     def find() -> OpenFolder:
         script = user_code.script()
         name = settings.name or invocation.name or (script.stem if script else "run")
-        values = {key: value for key, value in secrets.comparable().items() if key != "onward"}
-        claims.append(found := claim(settings, name, config, flat(values)))
+        claims.append(found := claim(settings, name, config, ComparedConfig(secrets)))
         if found.ownership is not None:
             cleanup.callback(found.ownership.lock.release)
         seed, exact = found.identity.seed, found.identity.exact
@@ -70,7 +70,10 @@ def open_folder(
 
     folder = collectives.decided_by_main(find)
     log_folder = folder.path / "eval-only" if folder.is_read_only else folder.path
-    cleanup.callback(Logs(log_folder, level, printed=True, scrub=secrets.scrub).undo)
+    try:
+        cleanup.callback(Logs(log_folder, level, printed=True, scrub=secrets.scrub).undo)
+    except OSError as error:
+        raise unwritable(folder.path, error, evaluating=folder.is_read_only) from error
 
     def read() -> OpenFolder:
         checkpoint = _find_checkpoint(claims[0], settings)

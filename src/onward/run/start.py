@@ -19,6 +19,7 @@ from onward.checkpoints.writer import CheckpointWriter
 from onward.config.frozen import Config
 from onward.config.invocation import Invocation, command_line_was_parsed, hand_to_run
 from onward.config.plain import plain_tree, take_origins
+from onward.config.secret_names import SecretNames
 from onward.config.secrets import Secrets
 from onward.config.settings import Settings, StartSettings, combine_settings
 from onward.data import split
@@ -56,6 +57,7 @@ from onward.run.resume import Resume
 from onward.run.run import Run
 from onward.run.streams import Streams
 from onward.rundir import sources
+from onward.rundir.choose import unwritable
 from onward.version import __version__
 
 
@@ -116,14 +118,21 @@ def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) 
     folder = open_folder(settings, invocation, tree, secrets, cleanup)
     settings = dataclasses.replace(settings, keep=settings.keep or folder.history.keep)
     cleanup.enter_context(
-        active_run.declaring(seed=folder.seed, first_format=folder.history.first_format)
+        active_run.declaring(
+            seed=folder.seed,
+            first_format=folder.history.first_format,
+            secret_names=SecretNames(tree, secrets),
+        )
     )
     cleanup.enter_context(generators_kept())  # Or a random search would repeat its second trial.
     metrics = MetricsWriter()
     parts = _assemble(
         settings, invocation, secrets, backend, device, folder, metrics, started, cleanup
     )
-    _begin_attempt(parts, folder, metrics, cleanup)
+    try:
+        _begin_attempt(parts, folder, metrics, cleanup)
+    except OSError as error:
+        raise unwritable(folder.path, error, evaluating=folder.is_read_only) from error
 
     loop = Loop(parts)
     evaluator = Evaluator(parts, loop)

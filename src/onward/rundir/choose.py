@@ -10,8 +10,9 @@ from onward.checkpoints import manifest
 from onward.config.settings import Settings, spelt
 from onward.errors import OnwardError, listed, nearest
 from onward.rundir import metadata as run_metadata
-from onward.rundir.identity import Identity
+from onward.rundir.identity import ComparedConfig, Identity
 from onward.rundir.metadata import RunMetadata
+from onward.rundir.remote import RemoteRun
 
 RUNS = Path("runs")
 _NAMES_IN_A_RUN = ("config.yaml", "metrics.jsonl", "checkpoints", "code")
@@ -28,17 +29,42 @@ def _siblings(name: str) -> Iterator[tuple[Path, RunMetadata]]:
             continue
 
 
-def default_folder(name: str, identity: Identity, settings: Settings) -> Path:
-    folder = RUNS / f"{name}-{identity.digest(settings.ignore)[:8]}"
+def default_folder(
+    name: str, identity: Identity, config: ComparedConfig, settings: Settings
+) -> Path:
+    folder, *of_format_1 = (
+        RUNS / f"{name}-{digest[:8]}" for digest in config.digests(identity, settings.ignore)
+    )
     if folder.exists():
         return folder
+    for earlier in of_format_1:
+        if earlier.exists() or _is_in_mirror(earlier, settings):
+            return earlier
     # The run may have begun with fewer keys in `ignore`, and so have another hash in its name. A
     # run that only came to this config through a resume is not the run that this config gives.
     for sibling, metadata in _siblings(name):
-        differences = metadata.identity.differences(identity, settings.ignore)
+        differences = config.recognised(metadata.identity).differences(identity, settings.ignore)
         if not differences and not metadata.identity_has_changed:
             return sibling
     return folder
+
+
+def _is_in_mirror(folder: Path, settings: Settings) -> bool:
+    try:
+        return bool(settings.mirror and RemoteRun.under(settings.mirror, folder).metadata())
+    except Exception:  # The launch reads the mirror again, and reports it then.
+        return False
+
+
+def unwritable(folder: Path, error: OSError, *, evaluating: bool = False) -> OnwardError:
+    """For a launch that cannot write to its folder."""
+    way_out = f"Make room or allow writing there, or choose another folder with {spelt('dir')}."
+    if evaluating:
+        way_out = (
+            f"An evaluation writes its logs into the run. To write them elsewhere, evaluate its "
+            f"weights: {spelt('weights', folder)} with another {spelt('dir')}."
+        )
+    return OnwardError(f"Cannot write to {folder}: {error.strerror or error}. {way_out}")
 
 
 def _how_it_differs(metadata: RunMetadata, identity: Identity, settings: Settings) -> str:

@@ -13,13 +13,13 @@ from onward.checkpoints.folder import CheckpointFolder
 from onward.config.settings import Settings, read_settings, spelt
 from onward.config.tree import Section
 from onward.errors import ConfigError, OnwardError
-from onward.rundir import choose, lock, remote
+from onward.rundir import ancestry, choose, lock, remote
 from onward.rundir import metadata as run_metadata
-from onward.rundir.identity import Identity
+from onward.rundir.ancestry import Copy, Relation
+from onward.rundir.identity import ComparedConfig, Identity
 from onward.rundir.metadata import RunMetadata
 from onward.rundir.remote import RemoteRun
 from onward.rundir.sources import weights_at
-from onward.storage import Location
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +44,14 @@ class Claim:
     is_restart: bool  # Whether a launcher or a scheduler has restarted the job by itself.
 
 
-def claim(settings: Settings, name: str, config: Section, flat_config: dict[str, str]) -> Claim:
+def claim(settings: Settings, name: str, config: Section, compared: ComparedConfig) -> Claim:
     """Find and lock the run's folder. A launch that is refused changes nothing in a run."""
-    identity = _identity(settings, config, flat_config)
-    folder = settings.dir or choose.default_folder(name, identity, settings)
-    return _Claimant(settings, name, identity, folder).claim()
+    identity = _identity(settings, config, compared.to_store)
+    folder = settings.dir or choose.default_folder(name, identity, compared, settings)
+    try:
+        return _Claimant(settings, name, identity, compared, folder).claim()
+    except OSError as error:
+        raise choose.unwritable(folder, error) from error
 
 
 def _identity(settings: Settings, config: Section, flat_config: dict[str, str]) -> Identity:
@@ -88,8 +91,15 @@ def _reaching_mirror() -> Iterator[None]:
 class _Claimant:
     """Carries one launch through the steps of `claim`."""
 
-    def __init__(self, settings: Settings, name: str, identity: Identity, folder: Path) -> None:
-        self._settings, self._name, self._folder = settings, name, folder
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        identity: Identity,
+        config: ComparedConfig,
+        folder: Path,
+    ) -> None:
+        self._settings, self._name, self._config, self._folder = settings, name, config, folder
         self._identity, self._weights = identity, settings.weights
         self._changes: list[str] = []
         self._notes: list[str] = []
@@ -129,7 +139,7 @@ class _Claimant:
             return None
         if Path(str(mirror), folder.absolute().name).resolve().is_relative_to(folder.resolve()):
             raise OnwardError(f"The mirror of {folder} would lie in that folder. Choose another.")
-        return RemoteRun(Location(mirror) / folder.absolute().name)
+        return RemoteRun.under(mirror, folder)
 
     def _read_mirror(self) -> RunMetadata | None:
         """A mirror that cannot be reached stops the launch only if the run is not here either."""
@@ -179,9 +189,12 @@ class _Claimant:
         if settings.fresh and not restart:
             self._move_aside()
             metadata = None
-        elif self._remote is not None and self._mirrored is not None:
-            metadata = self._newer_of(metadata, self._mirrored, self._remote)
-        CheckpointFolder(folder / "checkpoints").tidy()
+        else:
+            CheckpointFolder(folder / "checkpoints").tidy()
+            remote.join_parts(folder)
+            if self._remote is not None and self._mirrored is not None:
+                self._reconcile(metadata, self._mirrored, self._remote, restart=restart)
+                metadata = run_metadata.read(folder)
         if metadata is not None:
             self._compare_with(metadata, restart=restart)
             return metadata
@@ -190,37 +203,62 @@ class _Claimant:
         return RunMetadata.new(self._identity)
 
     def _move_aside(self) -> None:
-        if self._remote is not None:
-            with _reaching_mirror():
-                self._remote.set_aside()
+        self._move_mirror_aside()
+        self._move_folder_aside("The old run")
+
+    def _move_mirror_aside(self) -> None:
+        with _reaching_mirror():
+            if self._remote is not None and (aside := self._remote.set_aside()):
+                self._notes.append(f"The mirror's copy is now {aside.url}.")
+        self._mirrored = None
+
+    def _move_folder_aside(self, what: str) -> None:
         if self._has_run():
             moved = choose.move_aside(self._folder)
             (moved / lock.HOLDER).unlink(missing_ok=True)
             self._lock.release()
             self._lock = lock.Lock(self._folder)
-            self._notes.append(f"The old run is now {moved}.")
+            self._notes.append(f"{what} is now {moved}.")
 
-    def _newer_of(
-        self, local: RunMetadata | None, mirrored: RunMetadata, mirror: RemoteRun
-    ) -> RunMetadata | None:
-        """Fetch the run from the mirror if the mirror is ahead, and return its metadata."""
+    def _reconcile(
+        self, local: RunMetadata | None, mirrored: RunMetadata, mirror: RemoteRun, *, restart: bool
+    ) -> None:
+        """Bring the folder up to the mirror. What only one copy has is never overwritten."""
         folder = self._folder
         if local is not None and local.id != mirrored.id:
             raise OnwardError(
                 f"The mirror holds another run under the name {folder.name}. Move {folder} "
                 "away to continue the mirror's run, or choose another mirror."
             )
-        is_behind = local is None or len(mirrored.attempts) > len(local.attempts)
-        if is_behind or not _has_checkpoint(folder):
+        here = max(manifest.steps_in(folder / "checkpoints"), default=0)
+        with _reaching_mirror():
+            there = latest.step if (latest := mirror.latest()) else 0
+            is_in_mirror = here and mirror.manifest(here) == remote.local_manifest(folder, here)
+        if local is None or (is_in_mirror and there > here):
+            relation = Relation.MIRROR_IS_AHEAD
+        else:
+            relation = ancestry.relation(Copy(local, here), Copy(mirrored, there))
+        if relation is Relation.FORKED and not (restart or self._settings.resume):
+            raise OnwardError(
+                f"{folder} and its mirror have each gone on without the other: the folder to step "
+                f"{here}, and the mirror to step {there}, last on {mirrored.attempts[-1].host}. "
+                f"Add {spelt('resume')} to continue the one that is further and keep the other as "
+                f"{folder.name}.old-N, or move one of them away yourself."
+            )
+        if relation is Relation.FORKED and here > there:
+            self._move_mirror_aside()
+        elif relation is not Relation.LOCAL_IS_AHEAD:
+            if relation is not Relation.MIRROR_IS_AHEAD:
+                self._move_folder_aside(f"The mirror went on without step {here}, so that copy")
             with _reaching_mirror():
-                if local is None or mirror.steps():
-                    mirror.fetch(folder)
-                    self._notes.append("The run was fetched from its mirror.")
-        return run_metadata.read(folder)
+                mirror.fetch(folder)
+            self._notes.append("The run was fetched from its mirror.")
 
     def _compare_with(self, metadata: RunMetadata, *, restart: bool) -> None:
+        self._stored = metadata = metadata.replace(
+            identity=self._config.recognised(metadata.identity)
+        )
         settings, before, now = self._settings, metadata.identity, self._identity
-        self._stored = metadata
         if settings.resume:  # The seed, `exact` and the weights stay unless they are given again.
             keeps_seed = settings.seed is None and before.config.get("seed") == now.config.get(
                 "seed"

@@ -7,6 +7,9 @@ from typing import Any
 import msgspec
 import xxhash
 
+from onward.config.secrets import Secrets, is_sealed, sealed
+from onward.config.write import flat
+
 ALWAYS_IGNORED = ("num_workers", "workers")
 
 # These keys are hashed into the names of run folders, so they must never change.
@@ -52,6 +55,45 @@ class Identity(msgspec.Struct, frozen=True):
         if old.get("seed") != new.get("seed"):  # The config's own `seed` already gets a line.
             del old[_SEED], new[_SEED]
         return differences(old, new)
+
+
+class ComparedConfig:
+    """A launch's config, in the forms in which a run may have it. Each maps dotted keys to JSON.
+
+    Attributes:
+        to_store: For `Identity.config`. A value that may be a secret is sealed.
+    """
+
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets, self._plain = secrets, _flat(secrets.comparable())
+        self._of_format_1 = _flat(secrets.comparable_in_format_1())
+        self.to_store = {
+            key: text if secrets.scrub(text) == text else sealed(key, text)
+            for key, text in self._plain.items()
+        }
+
+    def digests(self, identity: Identity, ignore: Iterable[str]) -> list[str]:
+        """The hash for a new run's folder, and then any other that a run of format 1 would have."""
+        forms = (self._plain, self._of_format_1)
+        identities = (msgspec.structs.replace(identity, config=form) for form in forms)
+        return list(dict.fromkeys(each.digest(ignore) for each in identities))
+
+    def recognised(self, stored: Identity) -> Identity:
+        """A stored identity, with each of this config's values in the form of `to_store`."""
+
+        def restated(key: str, text: str) -> str:
+            plain = self._plain.get(key)
+            if plain is not None and is_sealed(text) and text == sealed(key, plain):
+                return self.to_store[key]
+            is_same = plain is not None and text in (plain, self._of_format_1[key])
+            return self.to_store[key] if is_same else self._secrets.scrub(text)
+
+        config = {key: restated(key, text) for key, text in stored.config.items()}
+        return msgspec.structs.replace(stored, config=config)
+
+
+def _flat(config: dict[Any, Any]) -> dict[str, str]:
+    return flat({key: value for key, value in config.items() if key != "onward"})
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

@@ -44,6 +44,7 @@ class AttemptRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     ended: str | None = None
     to_step: int | None = None
     verdict: str | None = None  # What came of comparing this attempt with the earlier ones.
+    id: str | None = None  # Tells attempts apart in two copies of the run. Format 1 has none.
 
     def as_killed(self) -> "AttemptRecord":
         """A job that was killed could not record its own end."""
@@ -132,8 +133,12 @@ def read(folder: Path) -> RunMetadata | None:
         return None
 
 
+def encode(metadata: RunMetadata) -> str:
+    return json.dumps(msgspec.to_builtins(metadata), indent=1) + "\n"
+
+
 def write(folder: Path, metadata: RunMetadata) -> None:
-    files.write_text(folder / NAME, json.dumps(msgspec.to_builtins(metadata), indent=1) + "\n")
+    files.write_text(folder / NAME, encode(metadata))
 
 
 def continuation(command: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ from onward.metrics.rows import Row, decode_rows
 from onward.rundir import lock, remote
 from onward.rundir import metadata as run_metadata
 from onward.rundir.metadata import RunMetadata, Status
-from onward.storage import PARTS, GrowingFile, Location, is_url
+from onward.storage import PARTS, GrowingFile, is_url
 
 
 class RunReader:
@@ -21,7 +21,8 @@ class RunReader:
         self.dir: Path | str = (
             str(source).rstrip("/") if is_url(source) else Path(source).expanduser()
         )
-        self._remote = remote.RemoteRun(Location(self.dir)) if isinstance(self.dir, str) else None
+        is_mirror = isinstance(self.dir, str) or remote.is_mirror(self.dir)
+        self._remote = remote.RemoteRun(self.dir) if is_mirror else None
         self.name = posixpath.basename(os.path.abspath(self.dir))
         self.metadata = self.read_metadata()  # As it was when the run was opened.
 
@@ -57,7 +58,7 @@ class RunReader:
     def read(self, name: str, start: int = 0) -> bytes:
         """A file from byte `start`, counted from the end if negative. A missing file is empty."""
         if self._remote is not None:
-            return GrowingFile(self._remote.location / name).read()[start:]
+            return GrowingFile(self._remote.location / name).read(start)
         try:
             with open(os.path.join(self.dir, name), "rb") as file:
                 file.seek(start if start >= 0 else max(0, os.fstat(file.fileno()).st_size + start))
@@ -69,7 +70,8 @@ class RunReader:
         """The names of the files under one of the run's folders, as `read` takes them."""
         if self._remote is not None:
             stored = (self._remote.location / folder).files()
-            names = {name.partition(f"{PARTS}/")[0] for name in stored}
+            shown = (name for name in stored if not posixpath.basename(name).startswith("."))
+            names = {name.partition(f"{PARTS}/")[0] for name in shown}
         else:
             root = Path(self.dir, folder)
             found = (p for p in root.rglob("[!.]*") if p.is_file() and not p.is_symlink())

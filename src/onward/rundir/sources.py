@@ -11,7 +11,7 @@ from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.manifest import Manifest
 from onward.checkpoints.weights import Weights
 from onward.errors import CheckpointError, DamageError, listed
-from onward.rundir.remote import RemoteRun
+from onward.rundir.remote import RemoteRun, is_mirror
 from onward.storage import Location, is_url
 
 # A step, "best", "last", or None for the best if there is one and otherwise the last.
@@ -47,7 +47,7 @@ def checkpoint_at(source: Path | str, which: Which = None) -> Iterator[Checkpoin
         return
     run_url, _, name = str(source).rstrip("/").rpartition("/checkpoints/")
     named = manifests.step_of(name)
-    run = RemoteRun(Location(source if named is None else run_url))
+    run = RemoteRun(source if named is None else run_url)
     whole = {step: manifest for step in run.steps() if (manifest := run.manifest(step))}
     which = which if named is None else named
     step = _chosen_step("The run at that URL", list(whole), whole.__getitem__, which)
@@ -68,6 +68,8 @@ def _local_checkpoint(folder: Path, which: Which) -> Checkpoint:
 
     limit = active_run.get().last_visible_step(folder)
     steps = [n for n in manifests.steps_in(folder / "checkpoints") if limit is None or n <= limit]
+    if is_mirror(folder):  # A checkpoint without a manifest is still on its way.
+        steps = [step for step in steps if (path(step) / manifests.NAME).exists()]
     return Checkpoint.open(
         path(_chosen_step(folder, steps, lambda n: manifests.read(path(n)), which))
     )

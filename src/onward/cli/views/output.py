@@ -55,9 +55,11 @@ def print_json(value: Any, *, indent: int | None = 1) -> None:
 
 def print_csv(rows: Iterable[Sequence[Any]]) -> None:
     def cell(value: Any) -> Any:
-        """A spreadsheet would run text that begins like a formula."""
-        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if is_formula else value
+        """A terminal acts on control characters, and a spreadsheet runs text like a formula."""
+        if not isinstance(value, str):
+            return value
+        text = "\n".join(map(shown, value.split("\n")))
+        return f"'{text}" if value.lstrip().startswith(("=", "+", "-", "@")) else text
 
     csv.writer(sys.stdout, lineterminator="\n").writerows([map(cell, row) for row in rows])
 

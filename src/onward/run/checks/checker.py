@@ -160,7 +160,10 @@ class Checker:
         if len(rows) and self._feed is not None and self._feed.is_from_arrays:
             rows[:, BATCH] = 0  # Only the last step's is taken, for a resume to load it again.
             rows[-1, BATCH] = digests.batch_digest(self._feed.gathered(int(rows[-1, STEP]) - 1))
-        return Report(rows, self._findings.take_noticed())
+        # What is noticed before a loop's first step waits for that step's checks, which may raise.
+        return Report(
+            rows, self._findings.take_noticed() if position.step > self._loop_start else []
+        )
 
     def _note_weights(self) -> None:
         """Rank 0's weights and norm statistics or, with no model, the tracked tensors."""

@@ -114,7 +114,7 @@ class Survey:
             return ("meter",)
         if (kind := plain_kind(value)) in ("model", "optimizer", "scheduler", "generator"):
             return (kind,)
-        if "Scaler " in _class_names(type(value)):
+        if "Scaler " in _class_names(value):
             return ("scaler",) if kind == "object" else ()
         return self._other_kinds_of(name, value, has_state_dict=kind == "object")
 
@@ -197,7 +197,7 @@ class Survey:
         """Whether the loop itself sets the object's position, as in `scheduler.step(epoch)`."""
         if kind == "generator":
             return self.code.passes_to(name, "seed", "manual_seed")
-        is_by_metric = "Plateau" in _class_names(type(value))
+        is_by_metric = "Plateau" in _class_names(value)
         return kind == "scheduler" and not is_by_metric and self.code.passes_to(name, "step")
 
     def tensors_of(self, found: Untracked) -> list[Any]:
@@ -228,14 +228,18 @@ class Survey:
 
 
 def _is_meter_object(value: Any) -> bool:
-    if not _METER_CLASS.search(_class_names(type(value))):
+    if not _METER_CLASS.search(_class_names(value)):
         return False
     return plain_kind(value) != "model" or not weights_of(value)
 
 
+def _class_names(value: Any) -> str:
+    """Those of the value's class and its bases, each followed by a space."""
+    return _names_in(type(value))  # type: ignore[arg-type]
+
+
 @functools.lru_cache(maxsize=1024)
-def _class_names(kind: Any) -> str:
-    """Those of a class and its bases, each followed by a space."""
+def _names_in(kind: type) -> str:
     return "".join(f"{base.__name__} " for base in kind.__mro__)
 
 
