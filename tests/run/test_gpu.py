@@ -1,5 +1,7 @@
 """What only a GPU can show. These start new interpreters: CUDA does not survive a fork."""
 
+import functools
+import os
 import subprocess
 import sys
 
@@ -7,10 +9,9 @@ import pytest
 
 import onward
 
-from processes import clean_environment
+from processes import PATIENCE, SUPPORT, environment_with_gpus
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 SCRIPT = """
 import torch, onward, toys
@@ -54,10 +55,39 @@ assert meter.count == 160
 """
 
 
+def printed(code, environment):
+    words = [sys.executable, "-c", code]
+    return subprocess.check_output(words, env=environment, text=True, timeout=PATIENCE)
+
+
+@functools.cache
+def gpus():
+    """This process cannot count them, since they are hidden from it."""
+    if not torch.backends.cuda.is_built():
+        return 0
+    return int(printed("import torch; print(torch.cuda.device_count())", environment_with_gpus()))
+
+
+SEEN = """
+import os, conftest, processes
+
+for each in os.environ, processes.clean_environment(), processes.environment_with_gpus():
+    print(repr(each.get("CUDA_VISIBLE_DEVICES")))
+"""
+
+
+@pytest.mark.parametrize("given", [{}, {"CUDA_VISIBLE_DEVICES": "2,3"}])
+def test_the_machines_gpus_are_hidden_from_all_tests_but_these(given):
+    paths = {"PYTHONPATH": f"{SUPPORT}{os.pathsep}{SUPPORT.parents[1]}"}
+    names = os.environ.keys() - {"CUDA_VISIBLE_DEVICES", "TEST_HIDDEN_GPUS"}
+    seen = printed(SEEN, {name: os.environ[name] for name in names} | paths | given)
+    assert seen.split() == ["''", "''", repr(given.get("CUDA_VISIBLE_DEVICES"))]
+
+
 def train(ranks, *words, status=0):
     launcher = [sys.executable, "-m", "onward", "run", "-n", str(ranks), "train.py"]
     done = subprocess.run(
-        [*launcher, *words], env=clean_environment(), capture_output=True, text=True
+        [*launcher, *words], env=environment_with_gpus(), capture_output=True, text=True
     )
     assert done.returncode == status, done.stderr
     return done.stdout.split()[-1:]
@@ -65,8 +95,8 @@ def train(ranks, *words, status=0):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_cuda_dropout_and_mixed_precision_resume_exactly_also_over_nccl(write, ranks):
-    if torch.cuda.device_count() < ranks:
-        pytest.skip("this needs two GPUs")
+    if gpus() < ranks:
+        pytest.skip("this needs a GPU for each rank")
     write("train.py", SCRIPT)
     unbroken = train(1, "--dir=unbroken")
     train(ranks, "--dir=run", "--stop-at=3", "workers=2", status=75)
@@ -78,8 +108,8 @@ def test_cuda_dropout_and_mixed_precision_resume_exactly_also_over_nccl(write, r
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_nothing_waits_for_the_device_between_flushes(write, ranks):
-    if torch.cuda.device_count() < ranks:
-        pytest.skip("this needs two GPUs")
+    if gpus() < ranks:
+        pytest.skip("this needs a GPU for each rank")
     write("train.py", NO_SYNC)
     train(ranks)
     assert len(onward.open_run("run").metrics) == 20

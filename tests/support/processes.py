@@ -25,7 +25,16 @@ _ports = itertools.count(21000)
 def clean_environment(**more):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("ONWARD_", "PYTEST_"))}
     own = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(SUPPORT)}
+    own |= {"CUDA_VISIBLE_DEVICES": ""}
     return {**inherited, **own, **{name: str(value) for name, value in more.items()}}
+
+
+def environment_with_gpus():
+    """For a new interpreter that is to see the GPUs which `conftest.py` hides from all others."""
+    environment = clean_environment(CUDA_VISIBLE_DEVICES=os.environ["TEST_HIDDEN_GPUS"])
+    if environment["CUDA_VISIBLE_DEVICES"] == "all":
+        del environment["CUDA_VISIBLE_DEVICES"]
+    return environment
 
 
 def wait_for(condition, what="the condition"):
