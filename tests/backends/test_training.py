@@ -140,12 +140,6 @@ def test_instance_norm_has_statistics_only_if_it_keeps_them(torch_kit):
     assert training.statistics(nn.InstanceNorm1d(2, affine=True)) == []
 
 
-def test_gradients_are_enabled_outside_no_grad(kit, training):
-    assert training.gradients_enabled() is True
-    with kit.lib.no_grad():
-        assert training.gradients_enabled() is False
-
-
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_layers_own_buffer_can_be_added_replaced_and_removed(kit, training, persistent):
     layer = kit.nn.Sequential(kit.net())

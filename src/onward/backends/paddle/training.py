@@ -238,10 +238,6 @@ def optimized(optimizer: Any) -> list[Tensor]:
     ]
 
 
-def gradients_enabled() -> bool:
-    return bool(paddle.is_grad_enabled())
-
-
 def is_trainable(x: Tensor) -> bool:
     return not x.stop_gradient
 

@@ -71,9 +71,6 @@ class Training(Protocol):
     def optimized(self, optimizer: Any) -> list[Tensor]:
         """The parameters of all the optimizer's groups, in order."""
 
-    def gradients_enabled(self) -> bool:
-        """Whether operations are being recorded for a backward pass, as outside `no_grad`."""
-
     def is_trainable(self, x: Tensor) -> bool:
         """Whether `x`, a parameter or a computed tensor, takes part in backward passes."""
 

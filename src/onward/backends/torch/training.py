@@ -138,10 +138,6 @@ def optimized(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return optimizers.parameters(optimizer)
 
 
-def gradients_enabled() -> bool:
-    return torch.is_grad_enabled()
-
-
 def is_trainable(x: Tensor) -> bool:
     return x.requires_grad
 
