@@ -20,6 +20,22 @@ Group = dict[str, Any]
 
 
 def set_lr(groups: list[Group], defaults: dict[str, Any], lr: float) -> None:
+    if "reference_lr" not in groups[0] or any("base_lr" not in group for group in groups):
+        _note_ratios(groups, defaults)
+    reference = groups[0]["reference_lr"]
+    for group in groups:
+        base = _unscaled(group, reference)
+        rate = lr if base == reference or not reference else lr * (base / reference)
+        if "base_scale" in group:
+            rate *= group.get("lr_scale", 1.0)
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
+
+
+def _note_ratios(groups: list[Group], defaults: dict[str, Any]) -> None:
+    """Add the keys that the groups lack. For a rate that is a tensor, this waits for its device."""
     default = float(defaults.get("lr", 0))
     new = [group for group in groups if "base_lr" not in group]
     for group in new:
@@ -39,16 +55,6 @@ def set_lr(groups: list[Group], defaults: dict[str, Any], lr: float) -> None:
             plain = (group["base_lr"] for group in groups if "base_scale" not in group)
             first = next((base for base in plain if _is_close(base, first)), first)
         groups[0]["reference_lr"] = default if default and default in bases else first
-    reference = groups[0]["reference_lr"]
-    for group in groups:
-        base = _unscaled(group, reference)
-        rate = lr if base == reference or not reference else lr * (base / reference)
-        if "base_scale" in group:
-            rate *= group.get("lr_scale", 1.0)
-        if isinstance(group["lr"], Tensor):
-            group["lr"].fill_(rate)
-        else:
-            group["lr"] = rate
 
 
 def _is_close(a: float, b: float) -> bool:
