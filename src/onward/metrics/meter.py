@@ -75,12 +75,12 @@ class Meter:
     @property
     def sum(self) -> float:
         """The sum of `value * n` over all updates."""
-        return float(self._sum if type(self._sum) in values.PLAIN else self._sum.item())
+        return _read(self._sum)
 
     @property
     def count(self) -> float:
         """The sum of `n` over all updates. It is an `int` if it is a whole number."""
-        count = float(self._count if type(self._count) in values.PLAIN else self._count.item())
+        count = _read(self._count)
         return int(count) if count.is_integer() else count
 
     @property
@@ -134,6 +134,10 @@ class Meter:
 
     def __repr__(self) -> str:
         return f"Meter(mean={self.mean:.6g}, count={self.count})"
+
+
+def _read(held: Any) -> float:
+    return float(held if type(held) in values.PLAIN else values.read([held])[0])
 
 
 def _wide(held: Any) -> Any:

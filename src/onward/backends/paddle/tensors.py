@@ -143,7 +143,8 @@ def concatenate(parts: Sequence[Tensor]) -> Tensor:
 
 
 def rows(x: Tensor, indices: Array) -> Tensor:
-    return paddle.gather(x, paddle.to_tensor(indices, place=x.place))
+    positions = paddle.to_tensor(indices, place=_HOST)
+    return paddle.gather(x, positions if device(x) is None else move(positions, x.place))
 
 
 def pick(x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -263,7 +263,7 @@ def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
 
 
 def sparse_parts(gradient: Tensor) -> dict[str, Any]:
-    rows = paddle.to_tensor(gradient.rows(), "int64")
+    rows = paddle.to_tensor(gradient.rows(), "int64", paddle.CPUPlace())
     return {"rows": rows, "values": gradient._get_tensor_from_selected_rows()}
 
 

@@ -13,6 +13,9 @@ class Tensors(Protocol):
     """Tensors and the global random generator. NumPy arrays meet this protocol too.
 
     Types go by NumPy's names, such as `float32`. "The host" is the CPU and its memory.
+
+    No method waits for a device while it holds the interpreter's lock. Code outside the backends
+    must therefore not call a device tensor's `item` or `numpy`, since some of those do hold it.
     """
 
     NAME: str  # "torch", "paddle" or "numpy".

@@ -68,16 +68,21 @@ def to_parts(x: Tensor) -> dict[str, Any] | None:
 
 
 def from_parts(parts: dict[str, Any]) -> Tensor:
-    layout, values = parts["layout"], parts["values"]
+    """Made on the host, since on a device the check would wait with the interpreter's lock."""
+    return _checked_on_host(parts).to(parts["values"].device)
+
+
+def _checked_on_host(parts: dict[str, Any]) -> Tensor:
+    layout, values = parts["layout"], parts["values"].cpu()
     # Checked, since an index out of range would let later operations write outside the tensor.
     options = {"size": parts["shape"], "device": values.device, "check_invariants": True}
     try:
         if layout == "coo":
             is_coalesced = parts["is_coalesced"]
             return torch.sparse_coo_tensor(
-                parts["indices"], values, is_coalesced=is_coalesced, **options
+                parts["indices"].cpu(), values, is_coalesced=is_coalesced, **options
             )
-        compressed, plain = (parts[name] for name in _COMPRESSED[layout])
+        compressed, plain = (parts[name].cpu() for name in _COMPRESSED[layout])
         return torch.sparse_compressed_tensor(
             compressed, plain, values, layout=getattr(torch, f"sparse_{layout}"), **options
         )
@@ -111,7 +116,9 @@ def sharded_like(piece: Tensor, like: Any) -> Tensor:
 def to_numpy(x: Tensor) -> Array:
     if x.dtype in _CARRIERS:
         x = x.detach().resolve_conj().view(_CARRIERS[x.dtype])
-    return x.numpy(force=True)
+    # `numpy` would wait for the device while it holds the interpreter's lock. This rank's other
+    # threads could then not answer the other ranks, for which the device may itself be waiting.
+    return (x if x.is_cpu else x.detach().cpu()).numpy(force=True)
 
 
 def from_numpy(array: Array, dtype: str | None = None) -> Tensor:
@@ -123,8 +130,13 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return x.detach().to(getattr(torch, dtype), copy=True)
 
 
+def _pins(device: torch.device) -> bool:
+    """Whether the device has its own memory, and copies from and to pinned memory as it works."""
+    return device.type not in ("cpu", "mps", "meta")
+
+
 def move(x: Tensor, device: Any) -> Tensor:
-    if torch.device(device).type != "cuda":
+    if not _pins(torch.device(device)):
         return x.to(device)
     # A copy from pageable memory would wait for the device. An expanded tensor cannot be pinned.
     if x.is_cpu and not x.requires_grad and is_dense(x) and 0 not in x.stride():
@@ -139,13 +151,13 @@ def assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             if target.layout != torch.strided:  # The number of its entries may change.
                 source = source.to(target.device)
                 (target if target.is_sparse else target.resize_as_sparse_(source)).copy_(source)
-            elif source.is_cuda and target.is_cpu:
+            elif not source.is_cpu and target.is_cpu and _pins(source.device):
                 waiting.add(source.device)
                 target.copy_(source, non_blocking=True)
             else:
                 target.copy_(source)
     for gpu in waiting:
-        torch.cuda.current_stream(gpu).synchronize()
+        torch.get_device_module(gpu).current_stream(gpu).synchronize()
 
 
 def _from_host(allocate: Any, shape: Sequence[int], like: Tensor) -> Tensor:
@@ -156,7 +168,7 @@ def _from_host(allocate: Any, shape: Sequence[int], like: Tensor) -> Tensor:
 def host_like(x: Tensor) -> Tensor:
     if x.is_cpu and x.nbytes >= _LARGE:
         return _from_host(np.empty, x.shape, x)
-    return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.is_cuda)
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=_pins(x.device))
 
 
 def full(shape: Sequence[int], value: Any, like: Tensor) -> Tensor:
@@ -211,11 +223,12 @@ def use_generator_of(device: torch.device) -> None:
     `torch.manual_seed` is not used, because it seeds every GPU and takes over 100 µs.
     """
     _on_device.clear()
-    if device.type == "cuda":
-        torch.cuda.init()
-        _on_device.append(torch.cuda.default_generators[device.index])
-    elif device.type == "mps":
+    if device.type == "mps":
         _on_device.append(torch.mps._get_default_mps_generator())
+    elif device.type != "cpu":
+        module = torch.get_device_module(device)
+        module.init()
+        _on_device.append(module.default_generators[device.index])
 
 
 def _generators() -> list[torch.Generator]:

@@ -166,8 +166,7 @@ def sparse_parts(gradient: Tensor) -> dict[str, Any]:
 
 
 def set_sparse_gradient(parameter: Tensor, parts: dict[str, Any]) -> None:
-    # Checked, since indices out of range would write outside the parameter.
-    gradient = torch.sparse_coo_tensor(**parts, size=parameter.shape, check_invariants=True)
+    gradient = tensors.from_parts({**parts, "layout": "coo", "shape": parameter.shape})
     parameter.grad = gradient.to(parameter.device, copy=True)
 
 

@@ -172,9 +172,11 @@ class Survey:
 
     def _signature(self, found: Untracked) -> Hashable:
         name, kind, value = found
-        if backends.tensors_of(value):
-            is_number = not len(value.shape) and kind != "parameter"
-            return repr(value.item()) if is_number else sampling.tensor_digest(value)
+        if ops := backends.tensors_of(value):
+            if len(value.shape) or kind == "parameter":
+                return sampling.tensor_digest(value)
+            # On a device, Paddle's `item` would wait while it holds the interpreter's lock.
+            return repr((value if ops.device(value) is None else value.cpu()).item())
         if kind == "meter":
             return sampling.tree_digest(value)
         if kind == "number":
