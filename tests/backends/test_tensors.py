@@ -139,15 +139,22 @@ def test_assign_writes_into_the_targets_memory_and_keeps_their_types(any_kit, te
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (1100, 1000)])  # From 4 MiB on, NumPy allocates.
-def test_host_like_and_full_take_the_type_of_another_tensor(any_kit, tensors, shape):
+def test_host_buffers_and_full_take_the_type_of_another_tensor(any_kit, tensors, shape):
     like = any_kit.tensor(np.ones(shape), "int32").T
-    empty = tensors.host_like(like)
+    [empty] = tensors.host_buffers([like])
     assert (tuple(empty.shape), empty.dtype) == (shape[::-1], like.dtype)
     assert tensors.to_numpy(empty).flags.c_contiguous
     assert not np.shares_memory(tensors.to_numpy(empty), tensors.to_numpy(like))
     for value in (0, -7):
         expected = np.full(shape, value, np.int32)
         assert_same(any_kit.array(tensors.full(shape, value, like)), expected)
+
+
+def test_copy_to_gives_other_memory_even_on_the_host(any_kit, tensors):
+    x = any_kit.tensor(VALUES)
+    copy = tensors.copy_to(x, "cpu")
+    x[0] = -1
+    assert_same(any_kit.array(copy), VALUES)
 
 
 def test_concatenate_rows_and_pick_do_what_numpy_does(any_kit, tensors):

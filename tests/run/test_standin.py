@@ -162,3 +162,70 @@ def test_a_planted_loss_of_state_is_noticed(fault):
     launch(everything, stop_at=4, fault=fault).wait()
     resumed = launch(everything, fault=fault).wait()
     assert resumed.statuses != [0] or resumed.results()[0][0] != unbroken.results()[0][0]
+
+
+TENSOR = 520 * 520 * 4  # In bytes. Just over a power of two, which pinning would nearly double.
+STATE = 3 * 12 * TENSOR  # The weights and Adam's two moments.
+
+
+def large(kit, shard=False, one_disk=True, **settings):
+    """Gives the bits, and the most host memory that each phase took beyond what it began with."""
+    import tracemalloc
+
+    import torch
+
+    from onward.checkpoints import checkpoint, tensor_file, transfer
+
+    if not shard:
+        import standin  # noqa: F401
+    # What is hashed and sent at a time is scaled down with the model.
+    tensor_file._PIECE, tensor_file._THREADS, transfer._PIECE = 1 << 18, 2, 1 << 20
+    if not one_disk:
+        checkpoint.Checkpoint.is_on_this_machine = lambda self: onward.dist.is_main()
+    peaks, began_with = {}, [0]
+
+    def end_phase(name):
+        now, peak = tracemalloc.get_traced_memory()
+        peaks[name], began_with[0] = peak - began_with[0], now
+        tracemalloc.reset_peak()
+
+    with onward.start(dir="run", log_every=1, **settings) as run:
+        model = torch.nn.Sequential(*(torch.nn.Linear(520, 520, bias=False) for _ in range(12)))
+        if shard:
+            torch.distributed.fsdp.fully_shard(model)
+        optimizer = torch.optim.Adam(run.parallel(model).parameters())
+        tracemalloc.start()
+        run.track(model=model, optimizer=optimizer)
+        for step in run.steps(onward.Loader(torch.ones(2, 520), 2, micro_batch_size=1), steps=3):
+            end_phase("the NaN check" if peaks else "the start")
+            for x in step:
+                step.backward(model(x).sum())
+            optimizer.step(), optimizer.zero_grad()
+            run.log(norm=float("inf"))
+        end_phase("the save")
+        tracemalloc.stop()
+    return kit.bits(model, optimizer), peaks
+
+
+def assert_bounded(peaks, saves):
+    assert peaks["the start"] < 5 * TENSOR
+    assert peaks["the NaN check"] < 5 * TENSOR
+    assert STATE * saves <= peaks["the save"] < STATE * saves * 8 / 7 + 5 * TENSOR
+
+
+@pytest.mark.parametrize("one_disk", [True, False])
+def test_the_host_holds_a_few_tensors_except_for_rank_0s_copy_at_a_save(one_disk):
+    options = {"exact": True, "one_disk": one_disk}
+    paused = launch(large, 2, stop_at=1, **options).wait()
+    assert paused.statuses == [75, 75], paused.output
+    [(bits, peaks), (other_bits, other_peaks)] = launch(large, 2, **options).results()
+    assert bits == other_bits
+    assert_bounded(peaks, saves=True)
+    assert_bounded(other_peaks, saves=False)
+
+
+def test_so_it_does_when_a_sharded_checkpoint_is_resumed_whole():
+    paused = launch(large, 2, shard=True, stop_at=1).wait()
+    assert paused.statuses == [75, 75], paused.output
+    [(_, peaks)] = launch(large).results()
+    assert_bounded(peaks, saves=True)

@@ -35,7 +35,7 @@ waits = []  # What made the host wait for the device, and where.
 faults = []  # What a GPU would refuse or hang on. The run's checks would swallow a mere error.
 
 _arriving = []  # The target and the values of each copy to the host that is under way.
-_leaving = []  # The pinned source of each copy to the device that is under way.
+_leaving = []  # The pinned memory of each copy to the device that is under way.
 _pinned = {}  # The size of each pinned block by its address. Like torch, this never unpins one.
 
 _HOLDS_LOCK = "a wait that holds the interpreter's lock"
@@ -219,7 +219,7 @@ def _copy(target, source, non_blocking=False):
         _arriving.append((target, source.inner.clone()))
         return target
     if _is_on_host(source) and non_blocking and _is_pinned(source):
-        _leaving.append(source)
+        _leaving.append(source.untyped_storage())
     elif _is_on_host(target) or _is_on_host(source):
         _wait("a copy to the host" if _is_on_host(target) else "a copy from pageable memory")
     _inner(target).copy_(_inner(source))
@@ -234,9 +234,9 @@ def _factory(operation):
 
 
 def _empty(*size, pin_memory=False, plain=torch.empty, **options):
-    if not pin_memory:
+    if not pin_memory and options.get("device") != "cpu":
         return plain(*size, **options)
-    return _counted_like(plain(*size, **options | {"device": "meta"}), pinned=True)
+    return _counted_like(plain(*size, **options | {"device": "meta"}), pinned=pin_memory)
 
 
 def _pin_memory(x):

@@ -82,13 +82,17 @@ def move(x: Array, device: Any) -> Array:
     return x
 
 
+def copy_to(x: Array, device: Any) -> Array:
+    return x.copy()
+
+
 def assign(targets: Sequence[Array], sources: Sequence[Array]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target[...] = source
 
 
-def host_like(x: Array) -> Array:
-    return np.empty(x.shape, x.dtype)
+def host_buffers(tensors: Sequence[Array]) -> list[Array]:
+    return [np.empty(x.shape, x.dtype) for x in tensors]
 
 
 def full(shape: Sequence[int], value: Any, like: Array) -> Array:

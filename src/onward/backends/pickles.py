@@ -6,6 +6,7 @@ A file that would run code when it is loaded raises UnpicklingError instead.
 import argparse
 import collections
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ def read_torch(path: Path) -> Any:
     backends.named("torch")  # If torch is missing, this says what to install.
     import torch
 
+    # A mapped file is shared by a machine's ranks. Files from before torch 1.6 cannot be mapped.
+    can_map = zipfile.is_zipfile(path)
     with torch.serialization.safe_globals([argparse.Namespace]):  # Often saved beside weights.
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
 
 
 def read_paddle(path: Path) -> Any:

@@ -95,6 +95,20 @@ def weights_of(holder: Any) -> list[Any]:
     return list(training.parameters(holder).values() if is_model else training.optimized(holder))
 
 
+def dicts_of_optimizers(obj: Any) -> set[int]:
+    """The `id` of each dict in which an optimizer in `obj` keeps one parameter's state.
+
+    torch's `state_dict` gives out these very dicts, so the script may hold them elsewhere too.
+    """
+    found: set[int] = set()
+    for optimizer in members(obj, "optimizer"):
+        backend: Any = backends.owner_of(optimizer)
+        for each in (optimizer, *backend.training.inner_optimizers(optimizer)):
+            if isinstance(state := getattr(each, "state", None), dict):
+                found.update(id(item) for item in state.values() if isinstance(item, dict))
+    return found
+
+
 def identity_of(tensor: Any) -> Any:
     """A hashable value that is equal for two tensors if they are the same memory."""
     ops: Any = backends.tensors_of(tensor)

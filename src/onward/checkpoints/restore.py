@@ -5,6 +5,7 @@ restore writes into the existing object and does not replace it.
 """
 
 import collections
+import contextlib
 import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,7 +13,14 @@ from typing import Any
 from onward import backends
 from onward.backends.protocol import Tensors
 from onward.checkpoints import gradients, hyperparameters, shards
-from onward.checkpoints.kinds import StateAccess, identity_of, kind_of, state_access, weights_of
+from onward.checkpoints.kinds import (
+    StateAccess,
+    dicts_of_optimizers,
+    identity_of,
+    kind_of,
+    state_access,
+    weights_of,
+)
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tree import Inner
 from onward.errors import CheckpointError, OnwardError, listed
@@ -34,7 +42,7 @@ class Restore:
         declared: hyperparameters.Cache,
         shared: Iterable[Any],
     ) -> None:
-        """`shared` has the `identity_of` each tensor in `obj` that another object holds too."""
+        """`shared` has what other objects hold too: a tensor's `identity_of`, or a dict's `id`."""
         self._root, self._files, self._declared = obj, files, declared
         self._is_sharded, self._was_sharded = is_sharded, files[0].is_sharded
         # For the memory of each live tensor, the `id` of the saved tensor that may write to it.
@@ -45,10 +53,16 @@ class Restore:
         root = self._root
         # Models and shards copy their values out of the mapped file. Any other object may keep
         # the tensors that it is given, so it must get copies.
-        copy = kind_of(root) != "model" and not self._is_sharded
+        is_model = kind_of(root) == "model"
+        copy = not is_model and not self._is_sharded
+        # Whole tensors that are to be sharded stay in the file, since they may not fit the device.
+        fit_device = copy or (self._was_sharded and not is_model)
         backend = backends.owner_of(root)
         ops = backend.tensors if backend else backends.current_tensors()
-        state = shards.state_of(self._files, ops, copy=copy, device=device if copy else None)
+        state = shards.state_of(self._files, ops, copy=copy, device=device if fit_device else None)
+        if not state_access(root):
+            self._writers |= dict.fromkeys(dicts_of_optimizers(root), _ANOTHER_OBJECT)
+            self._reserve(root, state, is_in_object=False)
         if state is None:
             _warn_of_nothing_saved(name)
         elif self._value(root, Inner(state) if state_access(root) else state, name) is not root:
@@ -56,6 +70,19 @@ class Restore:
                 f"`{name}` is {_described(root)}, but the checkpoint has {_described(state)} "
                 "under that name. Track each object under the name that it was saved with."
             )
+
+    def _reserve(self, live: Any, saved: Any, *, is_in_object: bool) -> None:
+        """Keep the memory of the models and optimizers in a container for their own saved state."""
+        if isinstance(saved, Inner):
+            if (access := state_access(live)) and access.kind in ("model", "optimizer"):
+                self._reserve(access.get(), saved.state, is_in_object=True)
+        elif is_in_object and backends.tensors_of(live):
+            with contextlib.suppress(TypeError):  # A lazy layer has no memory yet.
+                self._writers.setdefault(identity_of(live), id(saved))
+        elif isinstance(saved, dict | list | tuple):
+            entries = _entries(live)
+            for key, item in _entries(saved).items():
+                self._reserve(entries.get(key), item, is_in_object=is_in_object)
 
     def _value(self, live: Any, saved: Any, name: str) -> Any:
         """`live` with the saved content if it can take that content, or else its replacement."""
@@ -90,7 +117,8 @@ class Restore:
         return live
 
     def _dict(self, live: Any, saved: dict[Any, Any], name: str) -> Any:
-        target, existing = (live, live) if isinstance(live, dict) else (saved, {})
+        is_own = isinstance(live, dict) and (live is self._root or id(live) not in self._writers)
+        target, existing = (live, live) if is_own else (saved, {})
         items = {
             key: self._value(existing.get(key), item, f"{name}.{key}")
             for key, item in saved.items()
@@ -143,6 +171,12 @@ class Restore:
         if self._is_sharded or self._was_sharded:
             return shards.all_fitted(state, access.get(), copy=access.kind != "model")
         return state
+
+
+def _entries(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else {}
 
 
 def _warn_of_nothing_saved(name: str) -> None:

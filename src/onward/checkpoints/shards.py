@@ -123,8 +123,10 @@ def local_shard(tensor: Any) -> Any:
 def fitted(saved: Any, like: Any) -> Any:
     """A new tensor with the `saved` values, sharded as `like` is.
 
-    It is the whole tensor if `like` is not sharded or has another shape.
+    It is the whole tensor if `like` is not sharded or has another shape. Shards that are joined go
+    to the device of `like` at once, so that the host never holds all the tensors of a state.
     """
+    device = _device_of(like if isinstance(saved, ShardedTensor) else saved)
     if not isinstance(saved, ShardedTensor):
         ops: Any = backends.tensors_of(saved)
         whole = [0] * len(saved.shape), ops.to_numpy(saved)
@@ -132,7 +134,12 @@ def fitted(saved: Any, like: Any) -> Any:
     if is_sharded(like) and tuple(like.shape) == saved.shape:
         shard, offset = saved.ops.shard(like)
         return saved.ops.sharded_like(saved.region(offset, shard.shape), like)
-    return saved.region([0] * len(saved.shape), saved.shape)
+    joined = saved.region([0] * len(saved.shape), saved.shape)
+    return joined if device is None else saved.ops.copy_to(joined, device)
+
+
+def _device_of(value: Any) -> Any:
+    return ops.device(value) if (ops := backends.tensors_of(value)) else None
 
 
 def all_fitted(state: Any, like: Any, *, copy: bool) -> Any:

@@ -9,7 +9,7 @@ import mmap
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors
@@ -95,8 +95,9 @@ class TensorFile:
             )
         maker = backends.arrays if "array" in node else ops
         dtype, array = self.tensors[node["array" if "array" in node else "tensor"]]
-        tensor = maker.from_numpy(array.copy() if copy else array, dtype)
-        return maker.move(tensor, device) if "device" in node and device is not None else tensor
+        if "device" in node and device is not None:
+            return maker.copy_to(maker.from_numpy(array, dtype), device)
+        return maker.from_numpy(array.copy() if copy else array, dtype)
 
     def write(self, path: Path, metadata: dict[str, str] | None = None) -> None:
         """Write the file. The caller has to sync it, and to make the write atomic.
@@ -131,8 +132,13 @@ class TensorFile:
     def read(cls, path: Path, *, verify: bool = True) -> "TensorFile":
         """The tensors are views of the mapped file. Another program's file gives a flat dict."""
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if size else b""
+            return cls.mapped(file, path, verify=verify)
+
+    @classmethod
+    def mapped(cls, file: IO[bytes], path: Path, *, verify: bool) -> "TensorFile":
+        """The same for an open file, which may be closed afterwards. `path` is for messages."""
+        size = os.fstat(file.fileno()).st_size
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if size else b""
         try:
             record = _parse(content)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -137,7 +137,8 @@ class Tracked:
         Args:
             records: The object's file, followed by the other ranks' files if it is sharded.
             device: Where to put new tensors that were on a device when they were saved.
-            others: The `identity_of` each tensor that another tracked object holds too.
+            others: The `identity_of` each tensor that another tracked object holds too, and the
+                `id` of each such dict.
             extras: The file of the object's extras, if the checkpoint has one.
 
         Raises:

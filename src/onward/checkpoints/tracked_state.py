@@ -1,16 +1,15 @@
 """`TrackedState`: all the objects that a run saves, and restoring them on every rank."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from onward import backends
-from onward.checkpoints import gradients, groups
+from onward.checkpoints import gradients, groups, transfer
 from onward.checkpoints.checkpoint import Checkpoint, extras_name
 from onward.checkpoints.finite import not_finite
-from onward.checkpoints.kinds import identity_of, members, weights_of
+from onward.checkpoints.kinds import dicts_of_optimizers, identity_of, members, weights_of
 from onward.checkpoints.modes import Modes
 from onward.checkpoints.tensor_file import TensorFile, checksum_of
 from onward.checkpoints.tracked import Tracked
@@ -148,10 +147,8 @@ class TrackedState:
         if self._all_see_checkpoints:
             return checkpoint.files_of(name, _saved_rank(checkpoint), verify=False)
         local_file = checkpoint.file_of(name, _saved_rank(checkpoint))
-        for file in sorted(set(collectives.gather(local_file))):  # One at a time, to save memory.
-            read = functools.partial(checkpoint.read, file, verify=False)
-            content = collectives.decided_by_main(read)
-            if file == local_file:
+        for file in sorted(set(collectives.gather(local_file))):
+            if content := transfer.read_from_main(checkpoint, file, wanted=file == local_file):
                 local = content
         if local.is_sharded:
             raise CheckpointError("A sharded checkpoint needs a disk that all ranks share.")
@@ -165,7 +162,8 @@ class TrackedState:
         if tracked.kind != "values" or not (local := _identities(tracked)):
             return set()
         others = (each for each in self.objects.values() if each is not tracked)
-        return local.intersection(identity for each in others for identity in _identities(each))
+        shared = local.intersection(identity for each in others for identity in _identities(each))
+        return shared and shared | dicts_of_optimizers(self._by_name())
 
     def restore_all(self, checkpoint: Checkpoint, *, strict: bool) -> None:
         """Restore whatever differs from the checkpoint, at a loop's start. All ranks must call.

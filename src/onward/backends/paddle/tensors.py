@@ -112,6 +112,11 @@ def move(x: Tensor, device: Any) -> Tensor:
     return x.to(device, blocking=False)
 
 
+def copy_to(x: Tensor, device: Any) -> Tensor:
+    moved = x.to(device, blocking=True)
+    return moved.clone() if moved.place.is_cpu_place() else moved
+
+
 def assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         if 0 in target.shape:
@@ -126,7 +131,11 @@ def assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             paddle.assign(source.to(target.place), target.detach())
 
 
-def host_like(x: Tensor) -> Tensor:
+def host_buffers(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list(map(_host_like, tensors))
+
+
+def _host_like(x: Tensor) -> Tensor:
     name = dtype(x)
     return from_numpy(np.empty(x.shape, arrays.CARRIERS.get(name, name)), name)
 

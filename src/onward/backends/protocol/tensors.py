@@ -81,16 +81,20 @@ class Tensors(Protocol):
     def move(self, x: Tensor, device: Any) -> Tensor:
         """`x` on `device`. A copy to a GPU does not wait for the GPU."""
 
+    def copy_to(self, x: Tensor, device: Any) -> Tensor:
+        """A copy of the host tensor `x` on `device`. It may wait, and takes no pinned memory."""
+
     def assign(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         """Copy each source's values into its target, which keeps its memory and its type.
 
         Targets on the host can be read as soon as this returns.
         """
 
-    def host_like(self, x: Tensor) -> Tensor:
-        """An uninitialized, contiguous tensor on the host, with the shape and type of `x`.
+    def host_buffers(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """For each tensor, an uninitialized, contiguous one on the host, of its shape and type.
 
-        If `x` is on a GPU, the memory is pinned where the framework allows it.
+        Those for a GPU's tensors are pinned where the framework allows it. They may be parts of one
+        allocation, which lasts as long as any of them.
         """
 
     def full(self, shape: Sequence[int], value: Any, like: Tensor) -> Tensor:

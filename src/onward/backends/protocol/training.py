@@ -32,7 +32,8 @@ class Training(Protocol):
         """Restore what `state` gave, in place.
 
         A model copies the values, and `state` may have only some of its keys. Other objects may
-        keep the tensors of `state`, so the caller must not use those again.
+        keep the tensors of `state`, so the caller must not use those again. An optimizer's
+        tensors that exist already keep their memory, if their shapes and types are the saved ones.
         """
 
     def parameters(self, model: Any) -> dict[str, Tensor]:

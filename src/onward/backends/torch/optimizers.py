@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from onward.backends.torch import in_place
+
 # A stored key in "state". It holds a wrapper's `state_dict` if that does not have torch's layout.
 _WRAPPER = "onward.wrapper"
 
@@ -72,6 +74,11 @@ def load(optimizer: Any, state: dict[Any, Any]) -> None:
         _load_split(optimizer, state)
         return
     holders = [each for each in (optimizer, *inner(optimizer)) if hasattr(each, "param_groups")]
+    with in_place.memory_kept(holders):
+        _load_whole(optimizer, holders, state)
+
+
+def _load_whole(optimizer: Any, holders: list[Any], state: dict[Any, Any]) -> None:
     held = [list(holder.param_groups) for holder in holders]
     is_nested = _has_torchs_layout(state) and _WRAPPER in state["state"]
     optimizer.load_state_dict(state["state"][_WRAPPER] if is_nested else state)

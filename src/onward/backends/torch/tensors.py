@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from onward.backends import arrays
 from onward.backends.protocol import Array
+from onward.backends.torch import pinned
 
 NAME = "torch"
 
@@ -144,6 +145,10 @@ def move(x: Tensor, device: Any) -> Tensor:
     return x.to(device, non_blocking=True)
 
 
+def copy_to(x: Tensor, device: Any) -> Tensor:
+    return x.to(device, copy=True)
+
+
 def assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     waiting = set()
     with torch.no_grad():
@@ -165,10 +170,15 @@ def _from_host(allocate: Any, shape: Sequence[int], like: Tensor) -> Tensor:
     return torch.from_numpy(allocate(count, np.uint8)).view(like.dtype).view(tuple(shape))
 
 
-def host_like(x: Tensor) -> Tensor:
-    if x.is_cpu and x.nbytes >= _LARGE:
+def host_buffers(tensors: Sequence[Tensor]) -> list[Tensor]:
+    shared = pinned.buffers_for({n: x for n, x in enumerate(tensors) if _pins(x.device)})
+    return [shared[n] if n in shared else _host_like(x) for n, x in enumerate(tensors)]
+
+
+def _host_like(x: Tensor) -> Tensor:
+    if x.nbytes >= _LARGE:
         return _from_host(np.empty, x.shape, x)
-    return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=_pins(x.device))
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu")
 
 
 def full(shape: Sequence[int], value: Any, like: Tensor) -> Tensor:
