@@ -140,6 +140,12 @@ def test_nothing_waits_between_flushes_and_a_pause_and_a_crash_change_no_bit(tor
     assert len(list(Path("run/media/weights").iterdir())) == 2
 
 
+def test_nor_does_any_of_two_ranks_wait_between_flushes():
+    [(first, waits), (second, other_waits)] = launch(everything, 2, exact=True).results()
+    assert first["bits"] == second["bits"]
+    assert between_flushes(waits) == between_flushes(other_waits) == {}
+
+
 def test_a_planted_read_of_the_device_is_noticed():
     [(_, waits)] = launch(everything, fault="scalar").results()
     assert list(between_flushes(waits)) == [5, 6, 7, 9, 10, 11, 13, 14, 15]
