@@ -10,6 +10,7 @@ nav:
   - checkpoints.md
   - mirror.md
   - devices.md
+  - gpus.md
   - command.md
   - recipes.md
   - examples.md
