@@ -28,6 +28,7 @@ def sharded(kit, shard=True, every=1, **settings):
         restored["moment"] = (
             whole(optimizer.state[model[0].weight]["exp_avg"]) if run.resumed else None
         )
+        run.ignore(restored)
         for step in run.steps(onward.Loader(toys.Noisy(kit), 12, micro_batch_size=3), steps=6):
             for x, y in step:
                 step.backward(loss := kit.loss(model, x, y))
