@@ -238,10 +238,6 @@ def optimized(optimizer: Any) -> list[Tensor]:
     ]
 
 
-def gradients_enabled() -> bool:
-    return bool(paddle.is_grad_enabled())
-
-
 def is_trainable(x: Tensor) -> bool:
     return not x.stop_gradient
 
@@ -267,7 +263,7 @@ def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
 
 
 def sparse_parts(gradient: Tensor) -> dict[str, Any]:
-    rows = paddle.to_tensor(gradient.rows(), "int64")
+    rows = paddle.to_tensor(gradient.rows(), "int64", paddle.CPUPlace())
     return {"rows": rows, "values": gradient._get_tensor_from_selected_rows()}
 
 

@@ -138,10 +138,6 @@ def optimized(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return optimizers.parameters(optimizer)
 
 
-def gradients_enabled() -> bool:
-    return torch.is_grad_enabled()
-
-
 def is_trainable(x: Tensor) -> bool:
     return x.requires_grad
 
@@ -170,8 +166,7 @@ def sparse_parts(gradient: Tensor) -> dict[str, Any]:
 
 
 def set_sparse_gradient(parameter: Tensor, parts: dict[str, Any]) -> None:
-    # Checked, since indices out of range would write outside the parameter.
-    gradient = torch.sparse_coo_tensor(**parts, size=parameter.shape, check_invariants=True)
+    gradient = tensors.from_parts({**parts, "layout": "coo", "shape": parameter.shape})
     parameter.grad = gradient.to(parameter.device, copy=True)
 
 
