@@ -5,7 +5,7 @@ NEEDS_demo := -e '.[torch]' scikit-learn
 NEEDS_test := -e '.[torch,paddle,report,s3,slurm,tensorboard]' scikit-learn \
 	ruff mypy types-PyYAML import-linter mkdocs 'mkdocstrings[python]' \
 	pytest pytest-xdist pytest-timeout hypothesis psutil 'moto[server]' playwright \
-	datasets hydra-core ipykernel tensorboard torchmetrics
+	asyncssh datasets paramiko hydra-core ipykernel tensorboard torchmetrics
 NEEDS_bench := -e '.[torch,paddle,report]' accelerate hydra-core lightning-fabric mmengine torchdata
 
 .PHONY: demo test bench chaos scripts

@@ -110,7 +110,7 @@ class Location:
         Files are copied in the order that `last` gives their names, and removed in the reverse.
         """
         if self._has_folders:
-            self._filesystem.mv(self.path, other.path, recursive=True)
+            self._filesystem.mv(self.path, other.path)
             return
         names = sorted(self.files(), key=last)
         for name in names:

@@ -89,7 +89,7 @@ def test_a_new_run_stores_what_the_release_stored_and_what_the_checks_need(name)
     old, new = (read_json(each / "run.json") for each in (released, folder))
     assert [new.pop(key) for key in ("first_format", "deterministic", "keep")] == [2, True, 1]
     assert list(new) == list(old)
-    assert list(new["attempts"][0]) == list(old["attempts"][0])
+    assert list(new["attempts"][0]) == [*old["attempts"][0], "id"]
     assert new["code"]["train.py"] == old["code"]["train.py"]
     varying = dict.fromkeys(("id", "attempts", "reason", "code", "format"))
     assert new | varying == old | varying

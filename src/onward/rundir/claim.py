@@ -249,7 +249,9 @@ class _Claimant:
             self._move_mirror_aside()
         elif relation is not Relation.LOCAL_IS_AHEAD:
             if relation is not Relation.MIRROR_IS_AHEAD:
-                self._move_folder_aside(f"The mirror went on without step {here}, so that copy")
+                self._move_folder_aside(
+                    f"The mirror went on without this folder's step {here}, so the folder"
+                )
             with _reaching_mirror():
                 mirror.fetch(folder)
             self._notes.append("The run was fetched from its mirror.")

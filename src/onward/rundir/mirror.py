@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from onward.errors import OnwardError
 from onward.rundir.metadata import RunMetadata
 from onward.rundir.remote import RemoteRun
 from onward.rundir.sender import NotOursError, Sender
@@ -30,7 +31,8 @@ class Mirror:
         check_lock: Callable[[], None],
     ) -> None:
         """`mirrored` is what the launch found in the mirror, or None if it found nothing."""
-        self._sender = Sender(folder, remote, metadata, mirrored, check_lock)
+        self._sender = Sender(folder, remote, metadata, mirrored, self._check_may_write)
+        self._check_lock = check_lock
         self._metrics_are_rewound = False
         self._wake, self._rounds = threading.Event(), threading.Condition()
         self._asked = self._done = 0
@@ -47,6 +49,15 @@ class Mirror:
         """`metrics.jsonl` is cut back to the checkpoint, so it and checkpoints can be copied."""
         self._metrics_are_rewound = True
 
+    def _check_may_write(self) -> None:
+        """A copy that was given up must not go on, since another launch may have the run by now."""
+        if self._closed:
+            raise NotOursError("this attempt has ended")
+        try:
+            self._check_lock()
+        except OnwardError:
+            raise NotOursError("another job has taken the run's folder") from None
+
     def _loop(self) -> None:
         while not self._closed:
             self._wake.clear()
@@ -56,6 +67,8 @@ class Mirror:
                 self._error, self._failures = None, 0
             except Exception as error:  # Each file system has its own errors. None may end a run.
                 self._error, self._failures = error, self._failures + 1
+            if self._closed:
+                return
             if isinstance(self._error, NotOursError):
                 logger.warning("Nothing more is copied to the mirror: %s.", self._error)
                 self._closed = True
@@ -86,10 +99,11 @@ class Mirror:
                 self._rounds.wait(0.2)
                 if until == math.inf and is_urgent():
                     until = time.monotonic() + URGENT_SECONDS
+            error, is_done = self._error, self._done == self._asked
         self.close()
-        if isinstance(self._error, NotOursError):
-            return str(self._error)
-        return None if self._done == self._asked else repr(self._error or "it took too long")
+        if isinstance(error, NotOursError):
+            return str(error)
+        return None if is_done else repr(error or "it took too long")
 
     def close(self) -> None:
         self._closed = True

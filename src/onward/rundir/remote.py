@@ -71,7 +71,7 @@ class RemoteRun:
         """Download a checkpoint that has a manifest. Any damage is reported when it is opened."""
         names = self.checkpoint(step).files()
         if manifests.NAME not in names:
-            return
+            raise FileNotFoundError(f"a live run has just removed step {step}")
         final = folder / "checkpoints" / manifests.folder_name(step)
         draft = final.with_name(f".{final.name}.partial")
         for name in names:
@@ -101,7 +101,7 @@ class RemoteRun:
         for path in folder.glob("digests/*"):  # Those of attempts that the mirror never saw.
             if f"digests/{path.name}" not in names:
                 path.unlink()
-        for step, manifest in whole.items():
+        for step, manifest in whole.items():  # From the oldest, which a live run removes first.
             if manifest != local_manifest(folder, step):
                 self.fetch_checkpoint(step, folder)
         if metadata is not None:  # It may be ahead of the checkpoints that got to the mirror.

@@ -33,9 +33,9 @@ class Sender:
         remote: RemoteRun,
         metadata: RunMetadata,
         mirrored: RunMetadata | None,
-        check_lock: Callable[[], None],
+        check_may_write: Callable[[], None],
     ) -> None:
-        self._folder, self._remote, self._check_lock = folder, remote, check_lock
+        self._folder, self._remote, self._check_may_write = folder, remote, check_may_write
         self._metadata = metadata  # As this attempt began.
         self._is_compared = mirrored is not None  # Whether the mirror is known to be an ancestor.
         self._known = {
@@ -64,6 +64,7 @@ class Sender:
                 whole.send(name)
         whole.list_checksums(is_last=is_last)
         if with_training:
+            self._claim()  # The files above may have taken long.
             self._send_training()
         self._claim()
         whole.send(run_metadata.NAME)  # Last, so that it never claims more than was sent.
@@ -71,10 +72,7 @@ class Sender:
 
     def _claim(self) -> None:
         """Object storage has no locks, so of two jobs the one that started last gets the mirror."""
-        try:
-            self._check_lock()
-        except OnwardError:
-            raise NotOursError("another job has taken the run's folder") from None
+        self._check_may_write()
         mirrored = self._remote.metadata()
         attempts = ancestry.attempts_of(mirrored) if mirrored else []
         if mirrored is not None and not self._known.issuperset(attempts):
@@ -166,6 +164,7 @@ class Sender:
                 (target / manifests.NAME).remove()
                 for name in manifest.files:
                     (target / name).upload(held / name)
+            self._claim()
             (target / manifests.NAME).upload(held / manifests.NAME)
             stored[step] = manifest
         finally:

@@ -120,6 +120,12 @@ def our_loader(kit, run):
         next(batches)
 
 
+def a_loader_without_a_name(kit, run):
+    batches = onward.cycle(Loader(toys.arrays(), 8))
+    for _ in run.steps(steps=6):
+        next(batches)
+
+
 def a_loader_of_the_scripts(kit, run):
     class TokenLoader:
         position = 0
@@ -197,6 +203,7 @@ def a_rebound_tensor(kit, run):
         (a_generator_in_a_closure, "`draw.rng` is a random generator"),
         (a_generator_in_a_layer, "`model.rng` is a random generator"),
         (our_loader, "`extra` is a loader"),
+        (a_loader_without_a_name, r"`batches` is a loader.*run.track\(batches=batches\)"),
         (a_loader_of_the_scripts, "`tokens` is a loader.*Give it `state_dict`"),
         (an_inner_optimizer, "`optimizer.base` is an optimizer"),
         (a_copy_after_track, "`reference` is a copy of the weights that is made after"),

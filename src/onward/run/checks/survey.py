@@ -222,8 +222,11 @@ class Survey:
             state = reader.state_dict()
             return state["step"], state["micro_batch"]
         held = _inside(reader)
-        if any(is_a(each, Loader) or self.coverage.has(each) for each in held if _reads(each)):
-            return None  # That loader has the position.
+        for source in filter(_reads, held):
+            if self.coverage.has(source) or any(source is each.value for each in self._loaders):
+                return None  # That loader has the position, and is judged under its own name.
+            if is_a(source, Loader):
+                return self._position_in(source)
         if any(map(_is_the_runs_loop, held)):  # Its wrappers count steps.
             return tuple(map(_position, held))
         return tuple(_position(each) or _numbers_in(each) for each in held)
