@@ -1,14 +1,15 @@
 # Each command makes its own virtual environment, with the versions in constraints.txt.
 PYTHON ?= python3
 
-NEEDS_demo := -e '.[torch]' scikit-learn
-NEEDS_test := -e '.[torch,paddle,report,s3,slurm,tensorboard]' scikit-learn \
-	ruff mypy types-PyYAML import-linter mkdocs 'mkdocstrings[python]' \
+NEEDS_demo := -e . scikit-learn
+FOR_TESTS := -e '.[plot,report,s3,slurm,tensorboard]' paddlepaddle scikit-learn \
 	pytest pytest-xdist pytest-timeout hypothesis psutil 'moto[server]' playwright \
-	asyncssh datasets paramiko hydra-core ipykernel tensorboard torchmetrics
-NEEDS_bench := -e '.[torch,paddle,report]' accelerate hydra-core lightning-fabric mmengine torchdata
+	asyncssh paramiko pillow datasets hydra-core ipykernel tensorboard torchmetrics
+NEEDS_test := $(FOR_TESTS) ruff mypy types-PyYAML import-linter mkdocs 'mkdocstrings[python]'
+NEEDS_bench := -e '.[plot,report]' paddlepaddle accelerate hydra-core lightning-fabric mmengine \
+	torchdata
 
-.PHONY: demo test bench chaos scripts
+.PHONY: demo test oldest bench chaos scripts
 .PRECIOUS: .venv-%/ready
 
 demo: .venv-demo/ready
@@ -24,6 +25,9 @@ test: .venv-test/ready
 	.venv-test/bin/mkdocs build --strict --quiet
 	.venv-test/bin/pytest -q -n 2 --dist worksteal
 
+oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest -q -n 2 --dist worksteal
+
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/run.py $(ONLY)
 
@@ -32,6 +36,16 @@ chaos: .venv-test/ready
 
 scripts: .venv-test/ready
 	.venv-test/bin/python tests/support/generated.py --scripts 500
+
+# Here each dependency is held at its lower bound, and pip finds test tools that go with those.
+.venv-oldest/ready: pyproject.toml constraints.txt Makefile
+	$(PYTHON) -m venv .venv-oldest
+	grep -v hatchling pyproject.toml | grep -oE '[A-Za-z0-9]+>=[0-9.]+' | sed 's/>=/==/' \
+		> .venv-oldest/bounds.txt
+	grep -E '^(paddlepaddle|pytest)' constraints.txt >> .venv-oldest/bounds.txt
+	.venv-oldest/bin/pip install --quiet --upgrade pip
+	.venv-oldest/bin/pip install --quiet -c .venv-oldest/bounds.txt torch==2.13.0 $(FOR_TESTS)
+	touch $@
 
 .venv-%/ready: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv .venv-$*

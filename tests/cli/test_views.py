@@ -61,7 +61,8 @@ def test_ls_shows_what_differs_sorts_filters_and_survives_a_damaged_folder(runs,
     assert [run["name"] for run in as_json("ls", "-w", "lr>0.3", "-w", "run!=b*")] == ["a"]
     assert "Did you mean `loss`" in command("ls", "--sort", "los").stderr
     table = list(csv.DictReader(io.StringIO(command("ls", "--csv", "--sort", "run").stdout)))
-    assert (table[2]["note"], table[1]["loss"]) == (f"'{HOSTILE}", "2.5")
+    as_text = HOSTILE.replace("\x1b", r"\x1b")
+    assert (table[2]["note"], table[1]["loss"]) == (f"'{as_text}", "2.5")
     group, _ = as_json("ls", "--seeds", "--sort", "run")
     assert (group["runs"], group["metrics"]["loss"]) == (2, {"mean": 1.5, "std": math.sqrt(2)})
     assert "1.5 ± 1.4" in command("ls", "--seeds").stdout

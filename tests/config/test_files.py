@@ -184,12 +184,21 @@ def multiplying(item):
         ("a.json", '{"a":' * 100_000, "64 levels"),
         ("a.toml", "a = " + "[" * 100_000, "64 levels"),
         ("a.toml", "a" + ".a" * 500 + " = 1", "64 levels"),
+        ("a.toml", "a" + ".a" * 100_000 + " = 1", "a.toml:1: nested more than 64 levels"),
+        ("a.toml", "\n[a" + ' . "a"' * 100_000 + "]", "a.toml:2: nested more than 64 levels"),
+        ("a.toml", "b = {a" + ".a" * 100_000 + " = 1}", "64 levels"),
         ("a.yaml", "#" * 17_000_000, "over 16 MiB"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_file_past_a_limit_is_refused(write, name, text, limit):
     assert limit in refusal(write(name, text))
+
+
+def test_dots_in_the_text_and_comments_of_a_toml_file_are_no_nesting(write):
+    dots = "a." * 100
+    path = write("a.toml", f'a = "{dots}" # {dots}\nb = """\n{dots}"""\nc = [{"1.5, " * 100}]')
+    assert onward.load_config(path) == {"a": dots, "b": dots, "c": [1.5] * 100}
 
 
 def test_files_that_multiply_each_other_are_refused(write):

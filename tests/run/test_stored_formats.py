@@ -1,6 +1,7 @@
 """What an earlier release stored opens whole, and resumes as it would have."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -93,6 +94,18 @@ def test_a_new_run_stores_what_the_release_stored_and_what_the_checks_need(name)
     assert new["code"]["train.py"] == old["code"]["train.py"]
     varying = dict.fromkeys(("id", "attempts", "reason", "code", "format"))
     assert new | varying == old | varying
+
+
+@pytest.mark.parametrize("place", ["runs", "mirror"])
+def test_a_paused_run_is_found_although_more_of_its_config_now_counts_as_secret(place):
+    shutil.copy(FIXTURES / "format-1-secrets/train.py", ".")
+    shutil.copytree(FIXTURES / "format-1-secrets/runs", place)
+    [name] = os.listdir(place)
+    variables = {"DB_PASSWORD": "imagenet", "ONWARD_MIRROR": "mirror"}
+    assert "at step 2" in Job(["train.py"], 1, "none", **variables).succeed().output
+    assert (os.listdir("runs"), len(onward.open_run(f"runs/{name}").metrics)) == ([name], 4)
+    assert "made-up" not in Path("runs", name, "run.json").read_text()
+    assert "already finished" in Job(["train.py"], 1, "none").succeed().output
 
 
 def test_a_saved_file_of_format_1_loads():

@@ -231,9 +231,10 @@ class _Claimant:
                 "away to continue the mirror's run, or choose another mirror."
             )
         here = max(manifest.steps_in(folder / "checkpoints"), default=0)
+        own = remote.local_manifest(folder, here)
         with _reaching_mirror():
             there = latest.step if (latest := mirror.latest()) else 0
-            is_in_mirror = here and mirror.manifest(here) == remote.local_manifest(folder, here)
+            is_in_mirror = own is not None and mirror.manifest(here) == own
         if local is None or (is_in_mirror and there > here):
             relation = Relation.MIRROR_IS_AHEAD
         else:

@@ -1,10 +1,10 @@
 """`onward plot`: curves in the terminal."""
 
 import dataclasses
+import importlib.util
 import time
 
 import numpy as np
-import plotext
 from rich.console import Console
 
 from onward.cli.views import output
@@ -30,6 +30,8 @@ def _chart(
     name: str, curves: dict[str, Curve], size: tuple[int, int], log: bool, plain: bool
 ) -> str:
     """Draw one metric, with a curve for each run. If `plain`, symbols replace the colours."""
+    import plotext
+
     figure = plotext.figure
     figure.clear()
     plotext.terminal.limit(False, False)
@@ -62,6 +64,8 @@ def _chart(
 
 
 def plot(paths: list[str], options: Options) -> None:
+    if not options.as_json and importlib.util.find_spec("plotext") is None:
+        raise OnwardError("`onward plot` needs plotext. Install onward's `plot` extra.")
     runs, summaries = zip(*runs_in(paths), strict=True)
     readers = dict(zip(labels(summaries), map(Curves, runs), strict=True))
     screen = Console()
