@@ -1,6 +1,7 @@
 """An S3 server on loopback, behind a relay that can be cut and that counts what is sent."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -9,6 +10,12 @@ import urllib.request
 import uuid
 
 from processes import wait_for
+
+NO_ACCOUNT = {
+    "AWS_ACCESS_KEY_ID": "dummy",
+    "AWS_SECRET_ACCESS_KEY": "dummy-secret",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 def free_port():
@@ -25,7 +32,8 @@ def _answers(port):
 def server():
     port = free_port()
     words = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(words, env=os.environ | NO_ACCOUNT, **quiet) as process:
         try:
             wait_for(lambda: _answers(port), "the S3 server")
             yield port
