@@ -1,6 +1,7 @@
-"""What `onward run` and its ranks tell each other, through a scratch folder."""
+"""What a launcher and its ranks tell each other, through variables and a scratch folder."""
 
 import os
+import socket
 import sys
 from types import TracebackType
 
@@ -15,6 +16,14 @@ FAILURE = "first-failure"
 
 def store_file() -> str | None:
     return os.environ.get(STORE)
+
+
+def master_host() -> str:
+    """The machine at which the ranks meet. It is this one if no launcher names another."""
+    for name in ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS"):
+        if os.environ.get(name) and "MASTER_ADDR" not in os.environ:
+            return os.environ[name].split(",")[0].rpartition(":")[0]
+    return os.environ.get("MASTER_ADDR") or socket.gethostname()
 
 
 def first_to_fail() -> bool | None:

@@ -105,6 +105,32 @@ def test_an_evaluation_is_finished_or_repeated_and_never_half_counted(number, sa
     assert onward.open_run("run").metrics == [{"step": step, "test/x": 1.5} for step in (1, 2, 3)]
 
 
+def evaluating_for_long():
+    with onward.start(dir="run") as run:
+        for _ in run.steps(steps=3):
+            with run.evaluate("test", onward.Loader(np.arange(2.0), 1)) as evaluation:
+                for _ in evaluation:
+                    if not (child := os.fork()):  # A signal to a worker is not one to its rank.
+                        os.kill(os.getpid(), signal.SIGUSR1)
+                    os.waitpid(child, 0)
+                    os.write(1, b"evaluating\n")
+                    while not Path("go").exists():
+                        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_in_a_long_evaluation_is_logged_before_the_evaluation_ends(ranks):
+    job = launch(evaluating_for_long, ranks)
+    wait_for(lambda: job.output.count("evaluating") == ranks)
+    time.sleep(0.5)
+    job.send(signal.SIGTERM)
+    job.see("Received SIG")
+    Path("go").touch()
+    assert job.wait().statuses == [75] * ranks
+    said = re.findall(r"Received (\w+) at step 1, in `(\w+)`", Path("run/log.txt").read_text())
+    assert said == [("SIGTERM", "evaluating_for_long")]
+
+
 def stuck(in_loop):
     with onward.start(dir="run") as run:
         for _ in run.steps(steps=2) if in_loop else [None]:

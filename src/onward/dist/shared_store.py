@@ -1,12 +1,9 @@
 """Messages between ranks that need no collective, so any thread can pass them at any time."""
 
-import itertools
 import threading
+import uuid
 
-from onward.dist import world
-
-# A process has one store but may start several runs. Each run's keys get a new prefix.
-_runs = itertools.count()
+from onward.dist import collectives, world
 
 
 class SharedStore:
@@ -14,7 +11,9 @@ class SharedStore:
 
     def __init__(self) -> None:
         self._store = world.group().store()
-        self._prefix = f"onward/{next(_runs)}/"
+        # The store may hold the keys of an earlier run of this process. If the script made the
+        # group under torchrun, it also holds those of the attempt that failed.
+        self._prefix = f"onward/{collectives.broadcast(uuid.uuid4().hex)}/"
 
     def put(self, key: str, text: str) -> None:
         self._store.put(self._prefix + key, text)

@@ -55,7 +55,8 @@ class Signals:
         # Python runs a handler only when the main thread runs Python code, which it does not while
         # it waits in a collective. But it writes each signal's number to this socket at once.
         self._sockets: tuple[socket.socket, socket.socket] | None = None
-        self._previous_wakeup, self._seen_on_socket = -1, False
+        self._previous_wakeup = -1
+        self._seen_on_socket: str | None = None
         if threading.current_thread() is not threading.main_thread():
             return
         numbers = set(ENDING) - {signal.SIGINT} if self._is_interactive else ENDING
@@ -66,6 +67,13 @@ class Signals:
                 end.setblocking(False)
             writing = self._sockets[1].fileno()
             self._previous_wakeup = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(after_in_child=self._leave_socket_to_parent)
+
+    def _leave_socket_to_parent(self) -> None:
+        """Or a signal to a forked child, such as a pool's worker, would count as the parent's."""
+        if self._sockets is not None:
+            signal.set_wakeup_fd(-1)
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
@@ -94,12 +102,19 @@ class Signals:
             self.raised = Paused(self.received)
             raise self.raised
 
-    def has_arrived(self) -> bool:
-        """For other threads. It works while the main thread is waiting in a collective."""
+    def arrived(self) -> str | None:
+        """The name of the first signal, for other threads.
+
+        It works while the main thread is waiting in a collective.
+        """
         with contextlib.suppress(OSError):
-            if self._sockets is not None and set(self._sockets[0].recv(4096)).intersection(ENDING):
-                self._seen_on_socket = True
-        return self._seen_on_socket or self.received is not None
+            for number in self._sockets[0].recv(4096) if self._sockets else b"":
+                if number in ENDING and self._seen_on_socket is None:
+                    self._seen_on_socket = signal.Signals(number).name
+        return self.received or self._seen_on_socket
+
+    def has_arrived(self) -> bool:
+        return self.arrived() is not None
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._owner:  # This is a process that the script forked.

@@ -1,4 +1,4 @@
-"""Noticing that a job has stalled or lost a rank, and saying where each rank is.
+"""Noticing that a job has stalled, lost a rank or got a signal, and saying where each rank is.
 
 All of this runs on threads, since the main thread is the one that is stuck.
 """
@@ -6,6 +6,7 @@ All of this runs on threads, since the main thread is the one that is stuck.
 import contextlib
 import json
 import logging
+import signal
 import sys
 import threading
 import time
@@ -13,8 +14,10 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
-from onward import user_code
-from onward.dist import world
+from onward import launcher, user_code
+from onward.backends import network
+from onward.dist import collectives, world
+from onward.dist.lifelines import Lifelines
 from onward.dist.shared_store import SharedStore
 from onward.launcher import PAUSED
 
@@ -43,6 +46,13 @@ class _Failure(NamedTuple):
     exit_status: int
 
 
+class _Death(NamedTuple):
+    """Another rank's process has ended in the middle of the run."""
+
+    noticed_at: float
+    rank: int
+
+
 class Watchdog:
     def __init__(
         self,
@@ -50,21 +60,25 @@ class Watchdog:
         hosts: list[str],
         timeout: float | None,
         current_step: Callable[[], int],
-        is_signalled: Callable[[], bool],
+        signal_name: Callable[[], str | None],
         exit_now: Callable[[str, int], None],
     ) -> None:
-        """`exit_now(reason, status)` must end the process from the watchdog's thread."""
+        """All ranks must make one together.
+
+        `exit_now(reason, status)` must end the process from the watchdog's thread.
+        """
         self._store, self._hosts, self._timeout = store, hosts, timeout
-        self._current_step, self._is_signalled, self._exit_now = (
-            current_step,
-            is_signalled,
-            exit_now,
-        )
+        self._current_step, self._signal_name, self._exit_now = current_step, signal_name, exit_now
         self._rank, self._main_thread = world.rank(), threading.get_ident()
         self._has_progressed = False
         self._progressed_at = time.monotonic()
         self._roll_calls = 0
         self._failure: _Failure | None = None
+        self._has_failed = False
+        self._death: _Death | None = None
+        self._lifelines = _connect_ranks() if store else None
+        self._should_log_signal = True
+        self._signal_lock = threading.Lock()
         self._closed = threading.Event()
         self._threads = [
             threading.Thread(target=job, name="onward-watchdog", daemon=True)
@@ -76,9 +90,14 @@ class Watchdog:
     def note_progress(self) -> None:
         self._has_progressed = True
 
+    def note_ending(self) -> None:
+        """The main thread is about to report how the run ends, so a signal is no longer news."""
+        with self._signal_lock:
+            self._should_log_signal = False
+
     def announce_failure(self, reason: str, exit_status: int) -> bool:
         """Make the other ranks end. Return whether this rank is the first to fail."""
-        is_first = [True]
+        self._has_failed, is_first = True, [True]
 
         def announce(store: SharedStore) -> None:
             is_first[0] = store.is_first("failures")
@@ -149,16 +168,16 @@ class Watchdog:
     def _watch(self) -> None:
         has_reported, asked_at, any_progressed_at = False, 0.0, 0.0
         while not self._closed.wait(_TICK_SECONDS):
-            now, failure = time.monotonic(), self._failure
-            if failure is not None and now - failure.heard_at > _GRACE_SECONDS:
-                self._exit_now(failure.reason, failure.exit_status)
+            self._log_signal()
+            self._follow_ended_ranks()
+            now = time.monotonic()
             if self._has_progressed:
                 self._has_progressed, self._progressed_at, has_reported = False, now, False
             idle = now - max(self._progressed_at, any_progressed_at)
             never = float("inf")
             limit = min(self._timeout or never, never if has_reported else REPORT_SECONDS)
             # A rank that was told to end may be waiting for a rank that is already dead.
-            is_ending = self._store is not None and self._is_signalled()
+            is_ending = self._store is not None and self._signal_name() is not None
             if idle < limit and not (is_ending and min(idle, now - asked_at) > _ANSWER_SECONDS):
                 continue
             answers, asked_at = self._roll_call(), time.monotonic()
@@ -172,6 +191,37 @@ class Watchdog:
             if idle >= limit:
                 self._report_stall(idle, answers)
                 has_reported = True
+
+    def _log_signal(self) -> None:
+        """Say at once that a signal has come, since the step that it waits for may take long."""
+        name = self._signal_name()
+        # For Ctrl-C, the signal's handler has already written to the terminal.
+        if name in (None, signal.SIGINT.name) or not self._should_log_signal:
+            return
+        is_first = [True]  # A launcher sends the signal to every rank, and one warning is enough.
+        self._use_store(lambda store: is_first.append(store.is_first("signals")), 1)
+        here = self._whereabouts()
+        with self._signal_lock:
+            if self._should_log_signal:
+                logger.log(
+                    logging.WARNING if is_first[-1] else logging.DEBUG,
+                    "Received %s at step %d, %s. The run pauses when the work in progress is done.",
+                    *(name, here.step, here.location),
+                )
+            self._should_log_signal = False
+
+    def _follow_ended_ranks(self) -> None:
+        """End this process if another rank has failed or died, and the main thread stays stuck."""
+        now = time.monotonic()
+        if (failure := self._failure) is not None:
+            if now - failure.heard_at > _GRACE_SECONDS:
+                self._exit_now(failure.reason, failure.exit_status)
+        elif self._death is None:
+            if self._lifelines and (rank := self._lifelines.dead_neighbour()) is not None:
+                self._death = _Death(now, rank)
+        elif now - self._death.noticed_at > _GRACE_SECONDS:
+            rank = self._death.rank
+            self._give_up(f"Rank {rank} on {self._hosts[rank]} has died, so the job ends.", 1)
 
     def _report_stall(self, idle: float, answers: list[_Whereabouts | None]) -> None:
         text = f"No progress for {idle:.0f} s.\n{self._table(answers)}"
@@ -207,3 +257,11 @@ class Watchdog:
         for thread in self._threads:
             thread.join(timeout=_ANSWER_SECONDS + 2)
         self._threads = []
+        if self._lifelines is not None:
+            # A rank that hosts the store may exit before the others have read of its failure there.
+            self._lifelines.close(goodbye=not self._has_failed)
+
+
+def _connect_ranks() -> Lifelines:
+    address = network.own_address(launcher.master_host(), collectives.gather)
+    return Lifelines(world.rank(), address, collectives.gather)

@@ -5,6 +5,8 @@ import os
 import re
 from typing import NamedTuple
 
+import numpy as np
+
 from onward import backends, launcher
 from onward.backends.protocol import Group
 from onward.errors import OnwardError
@@ -29,9 +31,28 @@ def _launched() -> _Launch:
     """What the launcher's environment variables say. Without any, this is the only rank."""
     for rank, size, local in _LAUNCHERS:
         if rank in os.environ and size in os.environ:
+            if rank == "SLURM_PROCID" and _is_typed_at_slurm_prompt():
+                break
             on_machine = int(os.environ[local]) if local in os.environ else None
             return _Launch(int(os.environ[rank]), int(os.environ[size]), on_machine)
     return _Launch(0, 1, None)
+
+
+def _is_typed_at_slurm_prompt() -> bool:
+    """Whether this process was started from the shell of `srun -n 8 --pty bash`.
+
+    That shell has the variables of rank 0 of 8, but no other task runs what is typed into it. SLURM
+    gives the terminal to that one task, and a shell with a prompt puts each command in a process
+    group of its own. Neither holds for all tasks of `srun --pty python` or of a further `srun`.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        task = int(os.environ["SLURM_TASK_PID"])
+        has_terminal = os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+        return has_terminal and os.getpgid(task) != os.getpgrp()
+    except (KeyError, OSError):
+        return False
 
 
 def _existing() -> Group | None:
@@ -136,6 +157,19 @@ def group() -> Group:
     owner = os.getpid()
     atexit.register(lambda: backend.group.leave() if os.getpid() == owner else None)
     return backend.group
+
+
+def share_restart_count() -> None:
+    """Tell all ranks if torchrun has restarted any of them, so that `--fresh` is not done again.
+
+    torchrun counts a restart only on the machine that saw the failure, which may not be rank 0's.
+    All ranks must call.
+    """
+    if is_distributed() and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        counts = np.array([int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))])
+        group().all_reduce(counts)
+        if counts[0]:
+            os.environ[launcher.RESTARTS] = str(counts[0])
 
 
 def _find_master() -> None:

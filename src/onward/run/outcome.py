@@ -32,6 +32,7 @@ def outcome_of(
     error: BaseException, context: Context, attempt: Attempt, writer: CheckpointWriter
 ) -> Outcome:
     """Tell the user and the other ranks that `error` ends the attempt."""
+    context.watchdog.note_ending()
     if isinstance(error, Paused):
         if not error.agreed:
             context.watchdog.announce_failure(error.reason, launcher.PAUSED)

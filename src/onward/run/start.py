@@ -113,6 +113,7 @@ def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) 
         backend.devices.select_device(settings.device, world.local_rank()) if backend else "cpu"
     )
 
+    world.share_restart_count()
     folder = open_folder(settings, invocation, tree, secrets, cleanup)
     settings = dataclasses.replace(settings, keep=settings.keep or folder.history.keep)
     cleanup.enter_context(
@@ -165,7 +166,7 @@ def _assemble(
     writer = CheckpointWriter(checkpoints, attempt, tracked, store, settings, checkpoint)
     exit_now = functools.partial(outcome.exit_now, attempt, writer, signals)
     watchdog = Watchdog(
-        store, hosts, settings.timeout, position.current_step, signals.has_arrived, exit_now
+        store, hosts, settings.timeout, position.current_step, signals.arrived, exit_now
     )
     cleanup.callback(watchdog.close)
 

@@ -14,10 +14,13 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from onward import launcher
+from onward.backends import handshake, network
 from onward.backends.gpus import gpu_number
 from onward.backends.paddle import tensors
 from onward.backends.protocol import Array, KeyValueStore, Tensor
 
+_STORE_SECONDS = 900  # The timeout of Paddle's store, which cannot be set.
 _COUNTED = (
     ("all_gather", "_all_gather_in_dygraph"),
     ("all_gather", "_all_gather_into_tensor_in_dygraph"),
@@ -51,6 +54,11 @@ def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
     if rank and other_launcher:
         _wait_for_store(os.environ["PADDLE_MASTER"])
+
+    def gather(text: str) -> list[str]:
+        return handshake.gather(_Store(), "onward-addresses", rank, size, text, _STORE_SECONDS)
+
+    network.choose_gloo_interface(network.own_address(launcher.master_host(), gather))
     dist.init_parallel_env()
     hosts_store = other_launcher and not rank
     if hosts_store and os.environ["MASTER_ADDR"] == "127.0.0.1" and sys.platform == "linux":

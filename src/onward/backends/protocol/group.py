@@ -34,7 +34,8 @@ class Group(Protocol):
         """Make the group of `size` ranks. All ranks must call.
 
         The ranks find each other through `store_file` if there is one and the framework can use
-        it, or else at MASTER_ADDR and MASTER_PORT.
+        it, or else at MASTER_ADDR and MASTER_PORT. The group uses an interface by which the ranks
+        reach each other, whatever the hostname resolves to.
         """
 
     def leave(self) -> None:

@@ -3,6 +3,7 @@
 import datetime
 import gc
 import importlib
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed
 
+from onward.backends import handshake, network
 from onward.backends.protocol import Array, KeyValueStore
 
 dist: Any = torch.distributed  # Its annotations leave out much of it.
@@ -31,11 +33,10 @@ def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
     # arguments of the module's functions would hold it, and it could never be freed.
     importlib.import_module("torch.distributed.nn.functional")
     gpus = torch.cuda.is_available() and dist.is_nccl_available()
-    store = (
-        dist.FileStore(store_file, size)
-        if store_file
-        else next(dist.rendezvous("env://", rank, size))[0]
-    )
+    store = dist.FileStore(store_file, size) if store_file else _store_at_master(rank, size)
+    # NCCL starts at the first collective on a GPU, and waits on this store for the other ranks.
+    # torch gives the group's timeout only to a store that it has made itself.
+    store.set_timeout(_PATIENCE)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if gpus else "gloo",
         store=dist.PrefixStore("default", store),
@@ -43,6 +44,20 @@ def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
         world_size=size,
         timeout=_PATIENCE,
     )
+
+
+def _store_at_master(rank: int, size: int) -> Any:
+    """Connect to the store, and give gloo an interface that reaches the other ranks."""
+    store = next(dist.rendezvous("env://", rank, size, timeout=_PATIENCE))[0]
+    seconds = _PATIENCE.total_seconds()
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It has the last attempt's keys.
+        store = dist.PrefixStore(handshake.fresh_prefix(Store(store), rank, size, seconds), store)
+
+    def gather(text: str) -> list[str]:
+        return handshake.gather(Store(store), "addresses", rank, size, text, seconds)
+
+    network.choose_gloo_interface(network.own_address(os.environ["MASTER_ADDR"], gather))
+    return store
 
 
 def leave() -> None:
@@ -54,9 +69,11 @@ def leave() -> None:
     time.sleep(0.1)  # If the script still refers to the group, this lets the threads finish.
 
 
-class _Store:
-    def __init__(self) -> None:
-        self._shared = dist.distributed_c10d._get_default_store()
+class Store:
+    """One of torch's stores, as a `KeyValueStore`."""
+
+    def __init__(self, shared: Any) -> None:
+        self._shared = shared
 
     def put(self, key: str, text: str) -> None:
         self._shared.set(key, text)
@@ -69,7 +86,12 @@ class _Store:
 
 
 def store() -> KeyValueStore:
-    return _Store()
+    shared = base = dist.distributed_c10d._get_default_store()
+    while isinstance(base, dist.PrefixStore):
+        base = base.underlying_store
+    # A connection serves one call at a time, and NCCL waits on the group's for as long as a rank is
+    # late. With a connection of its own, the watchdog still hears of a failure meanwhile.
+    return Store(shared.clone() if isinstance(base, dist.TCPStore) else shared)
 
 
 def counting() -> AbstractContextManager[Callable[[], int]]:
