@@ -5,11 +5,11 @@ import os
 import signal
 import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import psutil
 import pytest
+from hosts import two_hosts
 
 import onward
 
@@ -160,36 +160,8 @@ def test_the_starter_reaches_its_accuracy(framework):
 
 @pytest.fixture
 def hosts():
-    """Two network namespaces joined by a cable, and the way to run `ip` in each."""
-    names = [f"onward-{uuid.uuid4().hex[:8]}" for _ in range(2)]
-
-    def ip(*words):
-        subprocess.run(["ip", *words], check=True, capture_output=True)
-
-    with contextlib.ExitStack() as undo:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-                undo.callback(ip, "netns", "delete", name)
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("this needs iproute2 and the right to make network namespaces")
-        ip(
-            "link",
-            "add",
-            "cable",
-            "netns",
-            names[0],
-            "type",
-            "veth",
-            "peer",
-            "cable",
-            "netns",
-            names[1],
-        )
-        for number, name in enumerate(names, 1):
-            ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "cable")
-            ip("-n", name, "link", "set", "cable", "up"), ip("-n", name, "link", "set", "lo", "up")
-        yield names, ip
+    with two_hosts() as hosts:
+        yield hosts
 
 
 TWO_HOSTS = """
@@ -201,43 +173,29 @@ print("bits", toys.train(toys.Kit("torch"), **options)[0]["bits"])
 
 
 def test_two_hosts_with_their_own_disks_survive_a_cut_cable(hosts, write):
-    (names, ip), folders = hosts, [write(f"{name}/train.py", TWO_HOSTS).parent for name in "ab"]
+    folders = [write(f"{name}/train.py", TWO_HOSTS).parent for name in "ab"]
 
-    def start(stack, pause):
-        options = ["--nnodes=2", "--master-addr=10.77.0.1", "--master-port=29400"]
-        return [
-            stack.enter_context(
-                launched(
-                    *(*options, f"--node-rank={n}", "train.py"),
-                    prefix=["ip", "netns", "exec", names[n]],
-                    cwd=folders[n],
-                    PAUSE=pause,
-                    GLOO_SOCKET_IFNAME="cable",
-                )
-            )
-            for n in range(2)
-        ]
+    def start(pause):
+        return [hosts.onward_run(n, "train.py", cwd=folders[n], PAUSE=pause) for n in range(2)]
 
-    with contextlib.ExitStack() as stack:
-        first, _ = start(stack, 0.3)
-        wait_for(lambda: is_training("a/run"))
-        ip("-n", names[1], "link", "set", "cable", "down")
-        assert first.wait() == 1
-        wait_for(lambda: "Rank 0 on" in Path("b/output").read_text())
-    assert (
-        "does not answer" in Path("a/output").read_text().partition("Rank 1 on")[2].splitlines()[0]
-    )
-    ip("-n", names[1], "link", "set", "cable", "up")
-    with contextlib.ExitStack() as stack:
-        assert [node.wait() for node in start(stack, 0)] == [0, 0], Path("b/output").read_text()
-    assert "Resuming" in Path("a/output").read_text()
+    first, second = start(0.3)
+    wait_for(lambda: is_training("a/run"))
+    hosts.set_cable("down")
+    assert first.wait() == 1
+    wait_for(lambda: "Rank 0 on node0 does not answer" in second.output)
+    assert "Rank 1 on node1 does not answer" in first.output
+    hosts.end_all()
+    hosts.set_cable("up")
+    nodes = start(0)
+    assert [node.wait() for node in nodes] == [0, 0], nodes[1].output
+    assert "Resuming" in nodes[0].output
     assert not os.path.exists("b/run/checkpoints")
     unbroken = Job([write("train.py", TWO_HOSTS)], 2, PAUSE=0).succeed().outputs[0].split()[-1]
-    assert all(f"bits {unbroken}" in Path(folder, "output").read_text() for folder in folders)
+    assert all(f"bits {unbroken}" in node.output for node in nodes)
 
 
 def test_paddles_ranks_on_one_machine_cannot_be_reached_from_another(hosts, write):
-    here, there = (["ip", "netns", "exec", name] for name in hosts[0])
+    here, there = hosts.prefix(0), hosts.prefix(1)
     write("train.py", SCRIPT.format(framework="paddle"))
     write("site/sitecustomize.py", "import zygote\nzygote.hide('torch')")
     path = f"{Path('site').absolute()}:{clean_environment()['PYTHONPATH']}"

@@ -13,14 +13,20 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onward import backends, launcher
-from onward.backends import torchrun
+from onward.backends import network
+from onward.backends.protocol import KeyValueStore
+from onward.cli.machines import Machines, Report
 from onward.dist.signals import ENDING
 from onward.errors import OnwardError
 from onward.launcher import PAUSED
 
+if TYPE_CHECKING:
+    from onward.backends.torchrun import Torchrun
+
+_FOLLOW_SECONDS = 8  # How long the ranks have to end by themselves after another machine's have.
 _KILL_SECONDS = 30  # How long a rank has to end after SIGTERM, before it is killed.
 
 
@@ -46,14 +52,15 @@ def run(job: Job) -> int:
     os.environ[launcher.SUBMISSION] = uuid.uuid4().hex
     if job.ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-    for restart in range(job.restarts + 1):
-        os.environ[launcher.RESTARTS] = str(restart)
-        with tempfile.TemporaryDirectory(prefix="onward-run-") as folder:
-            status, signalled = _attempt(job, Path(folder))
-        if status in (0, PAUSED) or signalled or restart == job.restarts:
-            break
-        print(f"onward: restart {restart + 1} of {job.restarts}", file=sys.stderr)
-    return status
+    with (
+        tempfile.TemporaryDirectory(prefix="onward-run-") as folder,
+        contextlib.closing(_Launcher(job, Path(folder))) as machine,
+    ):
+        restart = 0
+        while (report := machine.attempt(restart)).is_failure and report.may_restart:
+            restart += 1
+            print(f"onward: restart {restart} of {job.restarts}", file=sys.stderr)
+    return report.status
 
 
 def on_ending_signals(handle: Callable[[int, object], None]) -> None:
@@ -73,54 +80,134 @@ def wait_heeding_signals(futures: Sequence[concurrent.futures.Future[Any]]) -> N
         pass
 
 
-def _attempt(job: Job, folder: Path) -> tuple[int, bool]:
-    """Start the ranks once. Return the exit status, and whether a signal was received."""
-    os.environ[launcher.FOLDER] = str(folder)
-    options = [f"--nproc-per-node={job.ranks}", f"--log-dir={folder / 'agent'}", *job.nodes]
-    if not job.nodes:  # torchrun's own stores would listen on all interfaces.
-        os.environ.update(
-            {launcher.STORE: str(folder / "store"), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        )
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
-        options += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
-        options.append(f"--rdzv-endpoint={folder / 'agent-store'}")
-    wrapper = [
-        sys.executable,
-        "-I",
-        "-S",
-        str(Path(__file__).with_name("rank.py")),
-        str(folder),
-        str(os.getpid()),
-    ]
-    command = [*wrapper, sys.executable, "-u", *job.command]
-    received: list[int] = []
+class _Launcher:
+    """Starts this machine's ranks for each attempt, and ends them. It takes over the signals."""
 
-    def pass_on(number: int, _: object) -> None:
-        again = number == signal.SIGINT and number in received
-        received.append(number)
-        pids = [int(path.name[4:]) for path in folder.glob("pid-*")]
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL if again else number)
+    def __init__(self, job: Job, scratch: Path) -> None:
+        self._job, self._scratch = job, scratch
+        self._folder = scratch  # The current attempt's.
+        self._received: list[int] = []
+        self._machines: Machines | None = None
+        self._users_interface = os.environ.get(network.GLOO_INTERFACE, "")
+        self._has_started_ranks = False
+        self._torchrun: Torchrun | None = None
+        on_ending_signals(self._pass_on)
+        if not job.nodes:
+            for name in (network.GLOO_INTERFACE, "NCCL_SOCKET_IFNAME"):
+                os.environ[name] = network.LOOPBACK_INTERFACE
+        if backends.installed("torch"):
+            from onward.backends import torchrun
+
+            options = [f"--nproc-per-node={job.ranks}", *(job.nodes or _local_options(scratch))]
+            self._torchrun = torchrun.Torchrun(options, self._connect if job.nodes else None)
+
+    def attempt(self, restart: int) -> Report:
+        """Start the ranks once, and return how the job ended on all machines together."""
+        (folder := self._scratch / f"attempt-{restart}").mkdir()
+        self._folder = folder
+        os.environ.update({launcher.FOLDER: str(folder), launcher.RESTARTS: str(restart)})
+        if not self._job.nodes:
+            os.environ[launcher.STORE] = str(folder / "store")
+        status, cause = _outcome(self._run_ranks(), folder)
+        report = Report(status, restart < self._job.restarts and not self._received, cause)
+        if self._machines is not None:
+            report = self._agree(self._machines, report)
+        if report.cause and not self._received:
+            print(f"onward: {report.cause}", file=sys.stderr)
+        return report._replace(may_restart=report.may_restart and not self._received)
+
+    def _run_ranks(self) -> dict[int, int]:
+        """Return the status of each rank that failed by itself."""
+        wrapper = ["-I", "-S", str(Path(__file__).with_name("rank.py")), str(self._folder)]
+        command = [sys.executable, *wrapper, str(os.getpid()), sys.executable, "-u"]
+        command += self._job.command
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            if self._torchrun is not None:
+                agent = pool.submit(self._torchrun.run, command, str(self._folder / "agent"))
+            else:
+                agent = pool.submit(_without_torch, self._job.ranks, command)
+            were_ended = self._wait_for_ranks(agent)
+        has_ended_elsewhere = self._machines is not None and self._machines.has_attempt_ended()
+        # The agent fails if the store goes away, as it does when its host has ended the job.
+        return {} if were_ended or (has_ended_elsewhere and agent.exception()) else agent.result()
+
+    def _wait_for_ranks(self, agent: concurrent.futures.Future[Any]) -> bool:
+        """Return whether the ranks had to be ended, since the job had ended on another machine."""
+
+        def end_within(seconds: float) -> bool:  # Short waits let the signal handlers run.
+            until = time.monotonic() + seconds
+            while not agent.done() and time.monotonic() < until:
+                concurrent.futures.wait([agent], 0.1)
+            return agent.done()
+
+        while not ((machines := self._machines) and machines.has_attempt_ended()):
+            if end_within(0.1):
+                return False
+        if end_within(_FOLLOW_SECONDS):
+            return False
+        self._signal_ranks(signal.SIGTERM)
+        while not end_within(_KILL_SECONDS):
+            self._signal_ranks(signal.SIGKILL)
+        return True
+
+    def _connect(self, store: KeyValueStore, node: int, nodes: int, master: str) -> None:
+        """The launchers have met. With `--nnodes MIN:MAX`, they meet again when a machine joins."""
+        self._disconnect()
+        machines = Machines(store, node, nodes, master)
+        # The ranks would find the interface too, but not if the script makes its own group.
+        os.environ.pop(network.GLOO_INTERFACE, None)
+        if self._users_interface:
+            os.environ[network.GLOO_INTERFACE] = self._users_interface
+        network.choose_gloo_interface(machines.address)
+        if self._has_started_ranks and os.environ[launcher.RESTARTS] == "0":
+            os.environ[launcher.RESTARTS] = "1"
+        self._machines, self._has_started_ranks = machines, True
+
+    def _agree(self, machines: Machines, own: Report) -> Report:
+        machines.post(own)
+        while (verdict := machines.verdict(own)) is None and not self._received:
+            time.sleep(0.1)
+        self._disconnect()
+        if machines.store_is_gone() and self._torchrun is not None:
+            self._torchrun.reconnect()
+        return verdict or own
+
+    def _disconnect(self) -> None:
+        machines, self._machines = self._machines, None
+        if machines is not None:
+            machines.close()
+
+    def _pass_on(self, number: int, _: object) -> None:
+        again = number == signal.SIGINT and number in self._received
+        self._received.append(number)
+        signalled = self._signal_ranks(signal.SIGKILL if again else number)
         # Ranks that have not started yet cannot be signalled, but they end with this process.
-        if again or len(pids) < job.ranks:
+        if again or signalled < self._job.ranks:
             os._exit(128 + number)
 
-    on_ending_signals(pass_on)
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        if backends.installed("torch"):
-            agent = pool.submit(torchrun.launch, options, command)
-        else:
-            agent = pool.submit(_without_torch, job.ranks, command)
-        wait_heeding_signals([agent])
-    return _report_outcome(agent.result(), folder, received), bool(received)
+    def _signal_ranks(self, number: int) -> int:
+        """Return how many ranks this attempt has started."""
+        pids = [int(path.name[4:]) for path in self._folder.glob("pid-*")]
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+        return len(pids)
+
+    def close(self) -> None:
+        if self._torchrun is not None:
+            self._torchrun.close()
 
 
-def _report_outcome(failures: dict[int, int], folder: Path, received: list[int]) -> int:
-    """Name the rank that caused the failure, if any failed, and return the job's exit status."""
+def _local_options(scratch: Path) -> list[str]:
+    """torchrun's options for one machine. By default its stores would listen on all interfaces."""
+    options = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+    return [*options, f"--rdzv-endpoint={scratch / 'agent-store'}"]
+
+
+def _outcome(failures: dict[int, int], folder: Path) -> tuple[int, str]:
+    """This machine's exit status, and a sentence on the rank that caused a failure, if any."""
     if not failures:
-        return 0
+        return 0, ""
     # Once a rank has failed, the others are ended with SIGTERM, so SIGTERM is not the cause.
     causes = {
         rank: status for rank, status in failures.items() if status not in (PAUSED, -signal.SIGTERM)
@@ -128,7 +215,7 @@ def _report_outcome(failures: dict[int, int], folder: Path, received: list[int])
     marker = folder / launcher.FAILURE
     if not causes and not marker.exists():
         if PAUSED in failures.values():
-            return PAUSED
+            return PAUSED, ""
         causes = failures
     killed = {rank: status for rank, status in causes.items() if status < 0}
     rank = next(
@@ -140,9 +227,7 @@ def _report_outcome(failures: dict[int, int], folder: Path, received: list[int])
         if status < 0
         else f"failed with status {status}"
     )
-    if not received:
-        print(f"onward: rank {rank} on {socket.gethostname()} {how}", file=sys.stderr)
-    return 128 - status if status < 0 else status
+    return 128 - status if status < 0 else status, f"rank {rank} on {socket.gethostname()} {how}"
 
 
 def _without_torch(ranks: int, command: list[str]) -> dict[int, int]:
