@@ -2,16 +2,18 @@
 
 import inspect
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from onward.config.scalars import scalar
 from onward.errors import OnwardError
+from onward.launcher import PAUSED
 
 LOGS = Path("runs", ".slurm")
 _WARNING_SECONDS = 120  # Between SLURM's signal and the time limit.
@@ -47,9 +49,12 @@ class Task:
         signal.signal(signal.SIGTERM, lambda *_: process.terminate())
         while not _has_ended(process):
             time.sleep(0.2)
-        if status := process.wait():
+        status = process.wait()
+        # The first node requeues the job, and gives it its status. Any other node that failed here
+        # could make SLURM end the first one before it has done so.
+        if status and not (status == PAUSED and job.node > 0):
             sys.exit(status)
-        return status
+        return 0
 
     def checkpoint(self) -> Any:
         """Make the run save and pause, and return the task to requeue.
@@ -93,13 +98,16 @@ def submit(
         "time": 240,
         "ntasks_per_node": 1,
     }
-    chosen |= {"cpus_per_task": ranks, "signal_delay_s": _WARNING_SECONDS, "stderr_to_stdout": True}
+    chosen |= {"signal_delay_s": _WARNING_SECONDS, "stderr_to_stdout": True}
     others: dict[str, Any] = {"requeue": True}
     for option in options:
         name, equals, value = option.lstrip("-").partition("=")
         name = name.replace("-", "_")
         (chosen if name in known else others)[name] = scalar(value) if equals else True
     chosen["time"] = _minutes(str(chosen["time"]))
+    if "cpus_per_gpu" not in chosen:  # SLURM refuses the two together.
+        chosen.setdefault("cpus_per_task", ranks)
+    chosen["srun_args"] = _srun_options(chosen)
     executor = submitit.SlurmExecutor(LOGS, max_num_timeout=10**6)
     executor.update_parameters(**chosen, additional_parameters=others)
     tasks = [Task(words, ranks, restarts, chosen["signal_delay_s"] * 0.75) for words in commands]
@@ -110,6 +118,16 @@ def submit(
         raise OnwardError(f"SLURM refused the job: {str(error).strip()}") from None
     for job in jobs:
         print(f"Submitted job {job.job_id}. Its output goes to {job.paths.stdout}.")
+
+
+def _srun_options(chosen: Mapping[str, Any]) -> list[str]:
+    """The options of the `srun` that starts each node's task. The user's own come last."""
+    # A cluster may be set up to end all tasks when one has ended, and then none requeues the job.
+    # The launchers end each other's ranks themselves.
+    options = ["--kill-on-bad-exit=0", "--wait=0"]
+    if "cpus_per_task" in chosen:  # From 22.05 until 23.11, `srun` does not take this from the job.
+        options.append(f"--cpus-per-task={chosen['cpus_per_task']}")
+    return [*options, *shlex.split(str(chosen.get("srun_args", "")))]
 
 
 def _minutes(text: str) -> int:
