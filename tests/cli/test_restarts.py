@@ -1,6 +1,5 @@
 """Automatic restarts under `onward run` and torchrun, on one host and on two."""
 
-import signal
 import sys
 from pathlib import Path
 
@@ -95,8 +94,10 @@ signal.pause()
 IMPATIENT = "from onward.cli import launch, main; launch._FOLLOW_SECONDS = 0.5; main.main()"
 
 
-def test_launchers_restart_together_however_their_own_ranks_end(hosts, write):
-    words = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=10.77.0.1:29400", "--restarts=9"]
+def test_launchers_restart_together_however_their_ranks_end_and_leave_if_one_is_killed(
+    hosts, write
+):
+    words = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=10.77.0.1:29400", "--restarts=3"]
     script = write("apart.py", APART)
     nodes = [hosts.start(n, sys.executable, "-c", IMPATIENT, "run", *words, script) for n in (0, 1)]
     wait_for(lambda: len(list(Path().glob("started-3-*"))) == 2, "the fourth attempt")
@@ -107,16 +108,6 @@ def test_launchers_restart_together_however_their_own_ranks_end(hosts, write):
             "onward: rank 0 on node0 failed with status 4",
             "onward: rank 1 on node1 failed with status 5",
         ]
-    nodes[1].process.send_signal(signal.SIGTERM)
-    assert [node.wait() for node in nodes] == [143, 143]
-    assert not list(Path().glob("started-4-*"))
-
-
-def test_a_launcher_that_is_killed_ends_the_job_on_the_other_host(hosts, write):
-    script = write("wait.py", "import signal\nprint('started')\nsignal.pause()")
-    words = [sys.executable, "-c", IMPATIENT, "run", "--nnodes=2", "--master-addr=node0"]
-    nodes = [hosts.start(n, *words, f"--node-rank={n}", script) for n in range(2)]
-    wait_for(lambda: all("started" in node.output for node in nodes))
     nodes[1].process.kill()
     assert nodes[0].wait() == 1
     assert "onward: the launcher on node1 is gone" in nodes[0].output

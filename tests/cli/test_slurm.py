@@ -64,7 +64,7 @@ with onward.start(dir="run", checkpoint_every=1) as run:
 
 
 def test_a_job_on_two_nodes_restarts_and_only_its_first_node_fails_when_time_is_up(submit, write):
-    variables, words = submit("--nnodes=2", "--restarts=1", write("train.py", TRAIN))
+    variables, words = submit("--nnodes=2", "--restarts=2", write("train.py", TRAIN))
     assert {"--kill-on-bad-exit=0", "--wait=0"} <= set(words)
     variables |= {"SUBMITIT_EXECUTOR": "slurm", "SLURM_JOB_ID": 7, "SLURM_NTASKS": 2}
     variables |= {"SLURM_JOB_NUM_NODES": 2, "SLURM_JOB_NODELIST": "node[0-1]", "SLURM_LOCALID": 0}
@@ -76,6 +76,8 @@ def test_a_job_on_two_nodes_restarts_and_only_its_first_node_fails_when_time_is_
             node.process.send_signal(signal.SIGUSR2)
         assert nodes[1].wait() == 0, nodes[1].output
         nodes[0].wait()
+    output = "".join(node.output for node in nodes)
+    assert (output.count("restart 1 of 2"), output.count("restart 2 of 2")) == (2, 0)
     assert Path("scontrol-words").read_text() == "requeue 7\n"
     assert onward.open_run("run").status == "paused"
 

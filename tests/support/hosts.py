@@ -75,12 +75,7 @@ class Hosts:
 
     def onward_run(self, number, *words, **options):
         """Start this host's part of a job on both hosts."""
-        nodes = [
-            "--nnodes=2",
-            f"--node-rank={number}",
-            "--master-addr=node0",
-            "--master-port=29400",
-        ]
+        nodes = ["--nnodes=2", f"--node-rank={number}", "--master-addr=node0"]
         return self.start(number, *ONWARD_RUN, *nodes, *words, **options)
 
     def set_cable(self, state):

@@ -54,14 +54,11 @@ def choose_gloo_interface(address: str) -> None:
     Left to itself, gloo listens on whatever the hostname resolves to. If that is loopback, no other
     machine can connect.
     """
-    if os.environ.get(GLOO_INTERFACE):
+    if os.environ.get(GLOO_INTERFACE) or is_loopback(address) or not hostname_is_loopback():
         return
-    if is_loopback(address):
-        os.environ[GLOO_INTERFACE] = LOOPBACK_INTERFACE
-    elif hostname_is_loopback():
-        wanted = ipaddress.ip_address(address).packed
-        if name := next((name for name, packed in _interfaces() if packed == wanted), None):
-            os.environ[GLOO_INTERFACE] = name
+    wanted = ipaddress.ip_address(address).packed
+    if name := next((name for name, packed in _interfaces() if packed == wanted), None):
+        os.environ[GLOO_INTERFACE] = name
 
 
 class _InterfaceAddress(ctypes.Structure):

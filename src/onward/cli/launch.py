@@ -88,7 +88,6 @@ class _Launcher:
         self._folder = scratch  # The current attempt's.
         self._received: list[int] = []
         self._machines: Machines | None = None
-        self._users_interface = os.environ.get(network.GLOO_INTERFACE, "")
         self._has_started_ranks = False
         self._torchrun: Torchrun | None = None
         on_ending_signals(self._pass_on)
@@ -155,10 +154,8 @@ class _Launcher:
         self._disconnect()
         machines = Machines(store, node, nodes, master)
         # The ranks would find the interface too, but not if the script makes its own group.
-        os.environ.pop(network.GLOO_INTERFACE, None)
-        if self._users_interface:
-            os.environ[network.GLOO_INTERFACE] = self._users_interface
         network.choose_gloo_interface(machines.address)
+        # To the ranks, a new meeting within the first attempt is a restart too.
         if self._has_started_ranks and os.environ[launcher.RESTARTS] == "0":
             os.environ[launcher.RESTARTS] = "1"
         self._machines, self._has_started_ranks = machines, True

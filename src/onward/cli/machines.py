@@ -30,6 +30,11 @@ class Report(NamedTuple):
     def is_failure(self) -> bool:
         return self.status not in (0, PAUSED)
 
+    @property
+    def ends_job(self) -> bool:
+        """Whether the job is over, whatever the other machines report. This launcher then exits."""
+        return bool(self.status) and not self.may_restart
+
 
 class Machines:
     """One attempt's connection to the other launchers. All of them must make one together."""
@@ -54,9 +59,13 @@ class Machines:
 
     def _listen(self) -> None:
         try:
-            while len(self._reports) < self._nodes and not self._closed.wait(_POLL_SECONDS):
-                while text := self._store.get(f"report/{len(self._reports) + 1}"):
-                    self._reports.append(Report(*json.loads(text)))
+            while len(self._reports) < self._nodes:
+                if text := self._store.get(f"report/{len(self._reports) + 1}"):
+                    self._reports.append(report := Report(*json.loads(text)))
+                    if report.ends_job:  # The store may now go, and torch would print a stack.
+                        return
+                elif self._closed.wait(_POLL_SECONDS):
+                    return
         except RuntimeError:
             self._store_is_gone.set()
 
@@ -88,8 +97,7 @@ class Machines:
 
     def _with_loss(self, own: Report) -> Report:
         # A launcher that has reported may leave, and the store goes with it if it is the host.
-        is_expected = any(report.status and not report.may_restart for report in self._reports)
-        if is_expected or not (loss := self._lost_launcher()):
+        if any(report.ends_job for report in self._reports) or not (loss := self._lost_launcher()):
             return own
         status = own.status if own.is_failure else 1
         return Report(status, own.may_restart, loss, has_lost_launcher=True)
@@ -101,7 +109,7 @@ class Machines:
         """
         if len(reports := list(self._reports)) < self._nodes:
             reports.append(self._with_loss(own))
-            if not any(r.has_lost_launcher or (r.status and not r.may_restart) for r in reports):
+            if not any(report.has_lost_launcher or report.ends_job for report in reports):
                 return None
         deciding = max(reports, key=lambda report: (report.is_failure, report.status == PAUSED))
         return deciding._replace(may_restart=all(report.may_restart for report in reports))

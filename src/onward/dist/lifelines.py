@@ -38,7 +38,8 @@ class Lifelines:
             offers = gather(json.dumps([address, server.getsockname()[1], token]))
             has_called = rank > 0 and self._call(rank, *json.loads(offers[_parent(rank)]))
             callers = [each for each, text in enumerate(gather("1" * has_called)) if text]
-            self._accept(server, token, {each for each in callers if _parent(each) == rank})
+            with contextlib.suppress(TimeoutError):  # A caller has reached some other program.
+                self._accept(server, token, {each for each in callers if _parent(each) == rank})
         for line in self._lines.values():
             _keep_alive(line)
             line.setblocking(False)
