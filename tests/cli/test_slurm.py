@@ -76,7 +76,7 @@ def test_a_job_on_two_nodes_restarts_and_only_its_first_node_fails_when_time_is_
             node.process.send_signal(signal.SIGUSR2)
         assert nodes[1].wait() == 0, nodes[1].output
         nodes[0].wait()
-    output = "".join(node.output for node in nodes)
+        output = "".join(node.output for node in nodes)
     assert (output.count("restart 1 of 2"), output.count("restart 2 of 2")) == (2, 0)
     assert Path("scontrol-words").read_text() == "requeue 7\n"
     assert onward.open_run("run").status == "paused"
