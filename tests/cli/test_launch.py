@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hosts import two_hosts
 
 import onward
 
+from hosts import two_hosts
 from processes import Job, clean_environment, command, isolation, wait_for
 
 SCRIPT = """

@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from hosts import TORCHRUN, two_hosts
 
 import onward
 
+from hosts import TORCHRUN, two_hosts
 from processes import Job, wait_for
 
 # It has no optimizer, which would take seconds to import in each of the processes.

@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from hosts import two_hosts
 
 import onward
 
+from hosts import two_hosts
 from processes import PATIENCE, clean_environment, command, wait_for
 
 STAND_INS = {
