@@ -234,6 +234,8 @@ def test_tracked_state_gets_the_secrets_of_the_attempt_that_restores_it(monkeypa
 def logging_in():
     login = dict
     onward.start(dir="run").close()
+    # Run it with WANDB_API_KEY=SECRET0123456789abcdef.
+    login(option="--api-key", default="SECRET0123456789fedcba")
     return lambda: (login("hf_SECRET1234567"), login(key="SECRET0123456789"))
 
 
@@ -290,3 +292,26 @@ def test_the_identity_does_not_depend_on_an_unrelated_variable(monkeypatch, sett
     first = folder_with("SECRETnet")
     assert files_with_a_secret(settings.get("dir", "runs")) == []
     assert first == folder_with("other-word") == folder_with("SECRETnet")
+
+
+def test_a_token_that_is_unset_or_a_password_that_is_a_word_does_not_move_the_run():
+    assert len({folder_of({"hf_token": token}) for token in (None, "", "SECRET")}) == 1
+    words = ("postgres", "another")
+    assert len({folder_of({"password": word, "data": "/postgres/x"}) for word in words}) == 1
+
+
+def test_tracked_text_that_happens_to_hold_a_password_comes_back_as_it_was():
+    for password, texts in (("dragon", ["a dragon flies", "dragon"]), ("tiger", [])):
+        with onward.start({"password": password}, dir="run") as run:
+            run.track(texts=texts)
+            for _ in run.steps(steps=2):
+                run.stop(f"{password} is wrong")
+    assert texts == ["a dragon flies", "dragon"]
+    assert b"dragon" not in Path("run/checkpoints/step-00000001/manifest.json").read_bytes()
+
+
+def test_a_resume_never_swaps_a_signed_url_for_the_default_one():
+    default = {"data": "https://host/small.tar?sig=SECRET"}
+    folder_of(onward.parse_args(default, ["data=https://host/big.tar?sig=SECRET"]), dir="run")
+    with pytest.raises(onward.ConfigError, match="`data`"):
+        onward.parse_args(default, ["--resume", "run"])

@@ -220,3 +220,12 @@ def test_listings_go_past_one_page_and_large_files_go_in_parts(bucket):
     (place / "large").upload(Path("large"))
     assert place._filesystem.info(f"{place.path}/large")["ETag"].endswith('-3"')
     assert (place / "large").read(100 << 20) == b"end"
+
+
+def test_a_fetch_keeps_a_file_that_was_edited_after_the_last_attempt():
+    count("a", 10)
+    count("b", 20)
+    Path("a/run/media/latest.npy").write_text("edited")
+    os.utime("a/run/run.json", (0, 0))
+    count("a", 20)
+    assert Path("a/run/superseded/media/latest.npy").read_text() == "edited"

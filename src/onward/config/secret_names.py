@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from onward.config.secret_patterns import PATTERNS, SHORTEST
+from onward.config.secret_patterns import PATTERNS, SHORTEST, is_distinctive
 from onward.config.secrets import Secrets
 from onward.config.tree import MISSING, KeyPath, Section, dotted, leaves
 
@@ -18,9 +18,12 @@ class SecretNames:
 
     def __init__(self, tree: Section, secrets: Secrets) -> None:
         self._tree = tree
-        variables = {f"${name}": text for name, text in secrets.unmistakable_variables.items()}
+        variables = {f"${name}": text for name, text in secrets.variables.items()}
         self._names = {value: name for name, value in (variables | secrets.hidden_values).items()}
-        long = [text for text in self._names if isinstance(text, str) and len(text) >= SHORTEST]
+        # A password such as `dragon` is replaced only under its own key. Data may have it too.
+        known = (*secrets.unmistakable_variables.values(), *secrets.hidden_values.values())
+        texts = (text for text in known if isinstance(text, str) and len(text) >= SHORTEST)
+        long = set(filter(is_distinctive, texts))
         choices = "|".join(map(re.escape, sorted(long, key=len, reverse=True)))
         self._search = re.compile(f"({choices})") if long else None
 
@@ -29,8 +32,10 @@ class SecretNames:
 
     def split(self, value: str | int, path: KeyPath) -> list[str] | None:
         """Plain text and names of secrets by turns, or None if the value holds no secret."""
-        if value in self._names and PATTERNS.is_secret_at(path, value):
-            return ["", self._names[value], ""]
+        if (name := self._names.get(value)) is not None:
+            has_same_key = bool(path) and re.split("[$.]", name)[-1] == str(path[-1])
+            if has_same_key or PATTERNS.is_secret_at(path, value):
+                return ["", name, ""]
         parts = self._search.split(value) if self._search and isinstance(value, str) else []
         parts[1::2] = [self._names[secret] for secret in parts[1::2]]
         return parts if len(parts) > 1 else None

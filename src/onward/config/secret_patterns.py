@@ -56,6 +56,7 @@ DEFAULT = re.compile(r"""\$\{oc\.env:\w+, *["']?([^"'${}]+)["']?\}""")
 # Any other `*_token` is a word of a vocabulary, such as `pad_token`, unless it looks like this.
 _UNLIKE_A_WORD = re.compile(r"(?=.*[0-9].*[0-9]|.*[A-Z]{2}[a-z])[\w./+=:-]{16,}", re.ASCII)
 _LONG_RUN = re.compile(r"[A-Za-z0-9+]{16,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_TELLING = re.compile(r"(?i)(?<![a-z])(?:key|token|secret|password|login)(?![a-z])")
 
 
 class Patterns(NamedTuple):
@@ -94,10 +95,27 @@ def may_be_secret(key: Any, value: Any) -> bool:
     """Whether the value of a name such as `server_pass` or `storage_key` could be a secret."""
     if not isinstance(key, str) or type(value) is not str or len(value) < SHORTEST:
         return False
-    last = (name := _normal(key)).rpartition("_")[2]
+    words = (name := _normal(key)).split("_")
+    last = words[-1]
     if last in ("pass", "pw", "pwd") and key not in ("PWD", "OLDPWD"):
         return not (_ORDINARY_PASS.search(name) or re.fullmatch(r"[\d.]+(e[-+]?\d+)?", value))
-    return last in ("key", "auth", "pat", "cookie") and looks_random(value)
+    is_telling = last in ("key", "auth", "pat", "cookie") or words[0] in ("keys", "tokens")
+    return is_telling and looks_random(value)
+
+
+def is_distinctive(secret: str) -> bool:
+    """Whether a secret would not occur in other text by chance, as `postgres` or `123456` may."""
+    return len(secret) >= 16 or not (secret.isalpha() or secret.isdigit())
+
+
+def hide_in_telling_lines(source: str) -> str:
+    """Hide whatever looks random on a line of code that speaks of a key, a token or a login."""
+
+    def hide(match: re.Match[str]) -> str:
+        return MISSING if looks_random(match[0]) else match[0]
+
+    lines = source.splitlines(keepends=True)
+    return "".join(_LONG_RUN.sub(hide, x) if _TELLING.search(x) else x for x in lines)
 
 
 def looks_random(text: str) -> bool:

@@ -21,10 +21,10 @@ class _Mask:
     """Replaces the secret parts of a config's values with `???`."""
 
     def __init__(
-        self, rules: patterns.Patterns, in_config: set[str], others: Iterable[str]
+        self, rules: patterns.Patterns, in_config: set[str], searched: Iterable[str]
     ) -> None:
         self._rules, self._in_config = rules, sorted(in_config)
-        self._searched = _longest_first({*in_config, *others})
+        self._searched = _longest_first(set(searched))
 
     def __call__(self, path: KeyPath, value: Any, origin: Origin) -> Any:
         if self._rules.is_secret_at(path, value):
@@ -47,21 +47,22 @@ class Secrets:
 
     Attributes:
         in_config: The config's secret values, and the doubtful ones that are hidden like them.
+        variables: The environment's secret variables, by name.
     """
 
     def __init__(self, tree: Section, known: Iterable[str] = ()) -> None:
         """Find the secrets in `tree`. Those in `known` are hidden too, under any key."""
         self._tree = tree
-        self._variables = {name: text for name, text in os.environ.items() if _hides(name, text)}
+        self.variables = {name: text for name, text in os.environ.items() if _hides(name, text)}
         self._sure = set(_secrets_in(tree, PATTERNS))
         doubtful = set(known)
         for path, value, origin in leaves(tree):
-            self._sure.update(filter(None, map(self._variables.get, _names_referred_to(origin))))
+            self._sure.update(filter(None, map(self.variables.get, _names_referred_to(origin))))
             if path and may_be_secret("_".join(map(str, path[-2:])), value):
                 doubtful.add(value)
         self.in_config = frozenset(self._sure | doubtful)
-        self._hidden = _Mask(PATTERNS, self._sure, {*doubtful, *self._variables.values()})
-        every = (*self.in_config, *self._variables.values())
+        self._hidden = _Mask(PATTERNS, self._sure, {*self.in_config, *self.variables.values()})
+        every = (*self.in_config, *self.variables.values())
         self._searched = _longest_first({form for text in every for form in _forms_of(text)})
 
     def scrub(self, text: str) -> str:
@@ -82,7 +83,9 @@ class Secrets:
             return patterns.hide_last_group(match) if is_secret else match[0]
 
         text = patterns.LOGIN.sub(patterns.hide_last_group, self.scrub(text))
-        return (patterns.LITERAL if source else patterns.ASSIGNMENT).sub(hide, text)
+        if source:
+            return patterns.hide_in_telling_lines(patterns.LITERAL.sub(hide, text))
+        return patterns.ASSIGNMENT.sub(hide, text)
 
     def scrub_command(self, words: list[str]) -> list[str]:
         """Scrub a command line, in which a secret may follow `key=` or `--key`."""
@@ -129,7 +132,7 @@ class Secrets:
     @functools.cached_property
     def unmistakable_variables(self) -> dict[str, str]:
         """The secret variables that no ordinary value could equal by chance."""
-        return {name: text for name, text in self._variables.items() if patterns.looks_random(text)}
+        return {name: text for name, text in self.variables.items() if patterns.looks_random(text)}
 
     def references(self, written: Sequence[tuple[KeyPath, str]]) -> list[tuple[KeyPath, str]]:
         """Select the references that can be stored: those to other keys that hold no secret."""
@@ -145,14 +148,22 @@ class Secrets:
 
         The result must not be stored, since it still has the doubtful values.
         """
-        mask = _Mask(PATTERNS, self._sure, self.unmistakable_variables.values())
-        return dict(_mapped(self._tree, (), UNKNOWN, mask))
+        distinctive = filter(patterns.is_distinctive, self._sure)
+        mask = _Mask(PATTERNS, self._sure, {*distinctive, *self.unmistakable_variables.values()})
+
+        def leaf(path: KeyPath, value: Any, origin: Origin) -> Any:
+            """A machine that lacks a token still continues the run."""
+            is_unset = value in (None, "") and PATTERNS.is_secret_at(path[-2:], "a")
+            return MISSING if is_unset else mask(path, value, origin)
+
+        return dict(_mapped(self._tree, (), UNKNOWN, leaf))
 
     def comparable_in_format_1(self) -> dict[Any, Any]:
         """What the identity of a run in format 1 was made from."""
         rules = patterns.OF_FORMAT_1
         variables = (text for name, text in os.environ.items() if rules.is_secret(name, text))
-        mask = _Mask(rules, set(_secrets_in(self._tree, rules)), variables)
+        in_config = set(_secrets_in(self._tree, rules))
+        mask = _Mask(rules, in_config, {*in_config, *variables})
         return dict(_mapped(self._tree, (), UNKNOWN, mask))
 
 
@@ -204,4 +215,4 @@ def _mapped(
         return {k: _mapped(v, (*path, k), node.origins[k], leaf) for k, v in node.items()}
     if isinstance(node, list):
         return [_mapped(item, (*path, i), UNKNOWN, leaf) for i, item in enumerate(node)]
-    return node if not isinstance(node, str | int) else leaf(path, node, origin)
+    return node if not isinstance(node, str | int | None) else leaf(path, node, origin)

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class ConfigMetadata(msgspec.Struct, frozen=True):
         format: The version of the run's stored format.
         references: The path and the text of each value that was written with a `${...}`.
         attempts: Each attempt's command line.
-        identity: Its `config` has a hash of each value that may be a secret.
+        identity: Its `config` has what is compared of each hidden value.
         parsed: The checksum of `CONFIG` if the script derived it from `PARSED`, and else false.
         removals: The `~key` arguments of all attempts.
     """
@@ -132,23 +133,30 @@ def config_to_resume(run: Path | str, metadata: ConfigMetadata, from_files: Sect
             "edit would have no effect. Undo the edit, and pass key=value instead."
         )
     tree = stored_config(run, PARSED if metadata.parsed else CONFIG)
-    hashes = {key: text for key, text in metadata.identity.config.items() if is_sealed(text)}
-    _restore_secrets(tree, from_files, (), hashes)
+    comparable = flat(Secrets(resolve(from_files, strict=False)).comparable())
+
+    def fits(name: str) -> bool:
+        """What is hidden may count in the result, as the path in a signed URL does."""
+        before, now = metadata.identity.config.get(name), comparable.get(name)
+        if before is None or now is None or before in (now, json.dumps(MISSING)):
+            return True
+        return is_sealed(before) and before == sealed(name, now)
+
+    _restore_secrets(tree, from_files, (), fits)
     _restore_references(tree, metadata.references)
     return tree
 
 
-def _restore_secrets(stored: Any, from_files: Any, path: KeyPath, hashes: dict[str, str]) -> None:
-    """A value that has one of the `hashes` counts in the result, so no other may replace it."""
+def _restore_secrets(
+    stored: Any, from_files: Any, path: KeyPath, fits: Callable[[str], bool]
+) -> None:
     for key in range(len(stored)) if isinstance(stored, list) else list(stored):
         if child(from_files, [str(key)]) is None:
             continue
         if isinstance(stored[key], dict | list):
-            _restore_secrets(stored[key], from_files[key], (*path, key), hashes)
-        elif type(stored[key]) is str and stored[key] == MISSING:
-            name, text = dotted((*path, key)), json.dumps(from_files[key], ensure_ascii=False)
-            if name not in hashes or "${" in text or hashes[name] == sealed(name, text):
-                stored[key] = from_files[key]
+            _restore_secrets(stored[key], from_files[key], (*path, key), fits)
+        elif type(stored[key]) is str and stored[key] == MISSING and fits(dotted((*path, key))):
+            stored[key] = from_files[key]
 
 
 def _restore_references(tree: Section, references: list[tuple[list[Any], str]]) -> None:

@@ -246,7 +246,7 @@ class Attempt:
             return None
         problem = self._secrets.scrub(
             f"The mirror is not up to date: {cause}. The run is whole in {self.folder}; "
-            "the same command tries the copy again."
+            "the same command compares the two copies again, and keeps what either has."
         )
         logger.error("%s", problem, extra=NOT_ON_CONSOLE if status == "finished" else None)
         return problem

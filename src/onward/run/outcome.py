@@ -83,7 +83,8 @@ def record(outcome: Outcome, attempt: Attempt, writer: CheckpointWriter, signals
         with contextlib.suppress(RuntimeError):
             collectives.barrier()
     if problem and outcome.status == "finished":
-        raise OnwardError(problem)
+        if_uncaught(error := OnwardError(problem), f"error: {problem}")
+        raise error
 
 
 def exit_now(

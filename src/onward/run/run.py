@@ -239,7 +239,9 @@ class Run:
         Args:
             reason: Why, for the log and for `onward show`.
         """
-        self._parts.coordinator.request_stop(str(reason) or "the script asked to")
+        self._parts.coordinator.request_stop(
+            self._parts.context.scrub(str(reason)) or "the script asked to"
+        )
 
     def close(self) -> None:
         """End the attempt, as leaving `with` does.

@@ -228,7 +228,8 @@ class _Claimant:
         if local is not None and local.id != mirrored.id:
             raise OnwardError(
                 f"The mirror holds another run under the name {folder.name}. Move {folder} "
-                "away to continue the mirror's run, or choose another mirror."
+                "away to continue the mirror's run. To continue this folder's, move the mirror's "
+                "copy away, or choose another mirror."
             )
         here = max(manifest.steps_in(folder / "checkpoints"), default=0)
         own = remote.local_manifest(folder, here)

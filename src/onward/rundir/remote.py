@@ -1,5 +1,6 @@
 """A run folder as it lies in a mirror, and getting it back from there."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -97,6 +98,7 @@ class RemoteRun:
             if grows(name):
                 self._fetch_growing(name, folder)
             elif not _has_content(folder / name, checksums.get(name)):
+                _keep_if_edited(folder, name)
                 (self.location / name).download(folder / name)
         for path in folder.glob("digests/*"):  # Those of attempts that the mirror never saw.
             if f"digests/{path.name}" not in names:
@@ -138,6 +140,14 @@ def _is_ordinary_file(name: str) -> bool:
 
 def _has_content(path: Path, checksum: str | None) -> bool:
     return checksum is not None and path.is_file() and sent_files.checksum(path) == checksum
+
+
+def _keep_if_edited(folder: Path, name: str) -> None:
+    """A file that was changed after the folder's last attempt is in no mirror."""
+    with contextlib.suppress(FileNotFoundError):
+        if (folder / name).stat().st_mtime > (folder / run_metadata.NAME).stat().st_mtime:
+            (kept := folder / "superseded" / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).rename(files.unused(kept))
 
 
 def local_manifest(folder: Path, step: int) -> Manifest | None:
