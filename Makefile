@@ -4,7 +4,7 @@ PYTHON ?= python3
 NEEDS_demo := -e . scikit-learn
 FOR_TESTS := -e '.[plot,report,s3,slurm,tensorboard]' paddlepaddle scikit-learn \
 	pytest pytest-xdist pytest-timeout hypothesis psutil 'moto[server]' playwright \
-	asyncssh paramiko pillow datasets hydra-core ipykernel tensorboard torchmetrics
+	asyncssh paramiko pillow datasets gymnasium hydra-core ipykernel tensorboard torchmetrics
 NEEDS_test := $(FOR_TESTS) ruff mypy types-PyYAML import-linter mkdocs 'mkdocstrings[python]'
 OLD_TOOLS := aiobotocore==2.13.1 boto3==1.34.131 moto==5.0.11 cfn-lint==1.8.2 datasets==2.19.2 \
 	huggingface-hub==0.24.7 pandas==2.1.4 pyarrow==15.0.2 scikit-learn==1.4.2 scipy==1.11.4

@@ -23,6 +23,9 @@ Run.parallel(self, model, *, sync=True)
 Run.ignore(self, *objects)
 Run.track(self, **objects)
 Run.steps(self, loader=None, *, steps=None, epochs=None)
+Run.epochs(self, n)
+Run.batches(self, loader)
+Run.gather(self, x)
 Run.evaluate(self, name, loader)
 Run.log_image(self, name, image)
 Run.save(self)
@@ -110,8 +113,8 @@ def test_the_public_classes_show_no_internals():
             with run.evaluate("test", loader) as evaluation:
                 objects = [run, step, evaluation, run.log, onward.MetricLog(), loader]
     assert [public_members(obj) for obj in (*objects, onward.open_run("run"))] == [
-        "close config device dir evaluate ignore log log_image parallel resumed save seed steps "
-        "stop track",
+        "batches close config device dir epochs evaluate gather ignore log log_image parallel "
+        "resumed save seed steps stop track",
         "backward ends_epoch epoch every index sum",
         "collect is_repeat log results",
         "declare forward_to latest step",

@@ -133,6 +133,12 @@ def seeders() -> list[Callable[[int], object]]:
     return [lambda seed: np.random.seed(seed & 0xFFFFFFFF)]
 
 
+def last_seed() -> int:
+    """NumPy keeps its seed only until the first draw. After that, this is some other number."""
+    state: Any = np.random.get_state(legacy=False)["state"]
+    return int(state["key"][0]) if "key" in state else 0
+
+
 def random_state() -> Any:
     state: Any = np.random.get_state(legacy=False)
     if state["bit_generator"] == "MT19937":

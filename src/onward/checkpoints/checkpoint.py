@@ -28,6 +28,11 @@ def scored_name(name: str) -> str:
     return f"{name}.scored"
 
 
+def final_name(name: str) -> str:
+    """The name under which an object is saved as it was after the last step. See `final.py`."""
+    return f"{name}.final"
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -59,6 +64,17 @@ class Checkpoint:
     def as_scored(self, name: str) -> str:
         """The name under which the object's state that earned this step's score is saved."""
         return scored_name(name) if self.has(scored_name(name)) else name
+
+    @property
+    def result_kinds(self) -> dict[str, str]:
+        """`kinds`, with any objects that were saved only after the last step."""
+        return self.kinds | (self.manifest.final or {})
+
+    def saved_as(self, name: str, which: int | str | None) -> str:
+        """The name of the state that a user means by a step, "best", "last", or by none of them."""
+        if self.has(final_name(name)) and (which is None or name not in self.kinds):
+            return final_name(name)
+        return self.as_scored(name) if which in (None, "best") else name
 
     def scored_files(self) -> list[str]:
         prefixes = tuple(f"{scored_name(name)}." for name in self.kinds)

@@ -8,10 +8,12 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from onward import files
 from onward.checkpoints import manifest as manifests
 from onward.checkpoints import retention
-from onward.checkpoints.checkpoint import Checkpoint
+from onward.checkpoints.checkpoint import Checkpoint, file_name, final_name
 from onward.checkpoints.manifest import FileEntry, Manifest
 from onward.checkpoints.tensor_file import TensorFile
 from onward.config.settings import spelt
@@ -122,6 +124,28 @@ class CheckpointFolder:
 
     def replace_manifest(self, manifest: Manifest) -> None:
         files.write_text(self.path(manifest.step) / manifests.NAME, manifests.encode(manifest))
+
+    def add_final(
+        self, checkpoint: Checkpoint, kinds: dict[str, str], contents: dict[str, TensorFile]
+    ) -> Checkpoint:
+        """Put the state from after the last step into a checkpoint, in place of any earlier one."""
+        manifest, path = checkpoint.manifest, checkpoint.path
+        earlier = {file_name(final_name(name)) for name in manifest.final or ()}
+        checksums = {file: content.checksum for file, content in contents.items()}
+        if checksums == {file: manifest.files[file].checksum for file in earlier}:
+            return checkpoint
+        kept = {file: entry for file, entry in manifest.files.items() if file not in earlier}
+        if earlier:  # The manifest never names a file that is being replaced.
+            self.replace_manifest(
+                msgspec.structs.replace(manifest, files=kept, final=msgspec.UNSET)
+            )
+            self.remove_files(manifest.step, list(earlier))
+        entries = self.write(manifest.step, contents)
+        for file in entries:
+            (self._hidden(manifest.step, "partial") / file).rename(path / file)
+        self._hidden(manifest.step, "partial").rmdir()
+        self.replace_manifest(msgspec.structs.replace(manifest, files=kept | entries, final=kinds))
+        return Checkpoint.open(path)
 
     def remove_files(self, step: int, names: list[str]) -> None:
         """Delete files that the checkpoint's manifest no longer names."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onward import backends
-from onward.checkpoints import held, shards
+from onward.checkpoints import attributes, held, shards
 from onward.checkpoints.tree import MAX_DEPTH
 
 _PLAIN_TYPES = (type(None), int, float, str, bool, dict, list)
@@ -73,7 +73,7 @@ def kind_of(obj: Any) -> str:
 
 
 def members(obj: Any, kind: str) -> Iterator[Any]:
-    """`obj` itself if it is of this kind, or else all such objects in its dicts and lists."""
+    """`obj` itself if it is of this kind, or else all such objects that it holds."""
     return _members(obj, kind, ())
 
 
@@ -81,11 +81,18 @@ def _members(obj: Any, kind: str, ancestors: tuple[int, ...]) -> Iterator[Any]:
     """`ancestors` has the `id` of each container around `obj`, since one may hold itself."""
     if kind_of(obj) == kind:
         yield obj
-    elif isinstance(obj, dict | list | tuple) and id(obj) not in ancestors:
+    elif id(obj) not in ancestors and (items := _inside(obj)):
         ancestors = (*ancestors, id(obj))
-        items = obj.values() if isinstance(obj, dict) else obj
         for item in items if len(ancestors) <= MAX_DEPTH else ():
             yield from _members(item, kind, ancestors)
+
+
+def _inside(obj: Any) -> Any:
+    if isinstance(obj, list | tuple):
+        return obj
+    is_object = attributes.is_plain_object(obj) and state_access(obj) is None
+    holder = attributes.attributes_of(obj) if is_object else obj
+    return holder.values() if isinstance(holder, dict) else ()
 
 
 def weights_of(holder: Any) -> list[Any]:

@@ -17,7 +17,21 @@ from onward.version import FORMAT
 
 NAME = "manifest.json"
 
+ENDLESS = 2**53  # The `total` of a loop whose number of steps is not known yet.
+
 _BLANK_CHECKSUM = "0" * 16
+
+
+class EpochPosition(msgspec.Struct, frozen=True):
+    """How far a call of `run.epochs` has come."""
+
+    total: int  # The number of epochs that the run will have finished when the loop is done.
+    done: int  # The number that it has finished, which is also the number of the current epoch.
+    start: int  # The steps that were finished when the current epoch began.
+    passes: list[int] = []  # The same for each pass that has begun in it. Empty between epochs.
+    has_start: bool = False  # Whether step `start` was saved, for a resume to begin the epoch on.
+    ranks_are_fixed: bool = False  # As they are once the script's own `DataLoader` has been read.
+    data: dict[str, list[Any]] = {}  # Of each loader that was trained on, by its variable's name.
 
 
 class LoopPlan(msgspec.Struct, frozen=True):
@@ -33,6 +47,16 @@ class LoopPlan(msgspec.Struct, frozen=True):
     micro_batches: list[int]  # The size of each, over all ranks.
     end: int | None = None  # The step at which the loop ended, which a `break` makes early.
     best_before: int | None = None  # The step that had the best score when the loop began.
+    epochs: EpochPosition | msgspec.UnsetType = msgspec.UNSET  # Only `run.epochs` has it.
+
+    @property
+    def is_within_epoch(self) -> bool:
+        return bool(self.epochs and self.epochs.passes)
+
+    @property
+    def is_within_first_epoch(self) -> bool:
+        """That epoch needs no checkpoint to begin on, since the script builds its state."""
+        return bool(self.epochs and self.epochs.passes and self.epochs.done == self.first_epoch)
 
     def epoch_of(self, index: int) -> int:
         return (index + self.offset) // self.per_epoch if self.per_epoch else self.first_epoch
@@ -107,6 +131,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     # For each object, the keys of the weights that must stay finite.
     finite_weights: dict[str, list[str]] = msgspec.field(name="watched")
     files: dict[str, FileEntry]
+    # The kind of each object that `run.save()` has stored after the last step. See `final.py`.
+    final: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
 
 
 def folder_name(step: int) -> str:

@@ -10,9 +10,11 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from onward import backends
 from onward.backends.protocol import Tensors
-from onward.checkpoints import gradients, hyperparameters, shards
+from onward.checkpoints import attributes, gradients, hyperparameters, shards
 from onward.checkpoints.kinds import (
     StateAccess,
     dicts_of_optimizers,
@@ -89,19 +91,39 @@ class Restore:
         if isinstance(saved, shards.ShardedTensor) or (self._is_sharded and shards.is_dense(saved)):
             saved = shards.fitted(saved, live)
         if isinstance(saved, Inner):
+            live = _generator_for(saved.state) if live is None else live
             self._object(live, saved.state, name)
             return live
+        if type(saved) is dict and (attributes.OBJECT in saved or attributes.KEPT in saved):
+            return self._plain_object(live, saved, name)
         if (ops := backends.tensors_of(saved)) and backends.tensors_of(live) is ops:
             return self._tensor(live, saved, ops)
         if isinstance(saved, dict):
             return self._dict(live, saved, name)
         if type(saved) in (list, tuple):
             return self._sequence(live, saved, name)
+        if isinstance(saved, collections.deque):
+            items = self._sequence([], list(saved), name)
+            saved = collections.deque(items, saved.maxlen)
         if isinstance(saved, set | collections.deque) and isinstance(live, type(saved)):
             live.clear()
             (live.update if isinstance(live, set) else live.extend)(saved)
             return live
         return saved
+
+    def _plain_object(self, live: Any, saved: dict[str, Any], name: str) -> Any:
+        if attributes.KEPT in saved:
+            return attributes.kept(live, saved[attributes.KEPT], name)
+        if attributes.ITEMS in saved:
+            items = self._sequence([], saved[attributes.ITEMS], name)
+            return attributes.made(saved, items, name)
+        # A class may have moved to another module, and the tracked object itself been renamed.
+        is_alike = saved[attributes.OBJECT].endswith(f":{type(live).__qualname__}")
+        is_alike |= live is self._root and attributes.is_plain_object(live)
+        live = live if is_alike else attributes.made(saved, None, name)
+        values = self._dict(attributes.attributes_of(live), saved[attributes.ATTRIBUTES], name)
+        attributes.set_attributes(live, values)
+        return live
 
     def _tensor(self, live: Any, saved: Any, ops: Tensors) -> Any:
         if (tuple(live.shape), ops.dtype(live)) != (tuple(saved.shape), ops.dtype(saved)):
@@ -177,6 +199,13 @@ def _entries(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, dict) else {}
+
+
+def _generator_for(state: Any) -> Any:
+    """An environment makes its NumPy generator only at its first reset. None for other states."""
+    name = state.get("bit_generator") if isinstance(state, dict) else None
+    is_known = name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+    return np.random.Generator(getattr(np.random, str(name))()) if is_known else None
 
 
 def _warn_of_nothing_saved(name: str) -> None:

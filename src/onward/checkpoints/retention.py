@@ -11,10 +11,13 @@ def needed_by(manifest: Manifest) -> set[int]:
     """The steps whose checkpoints are kept beside this one, however old they are.
 
     They are the best step and, for each earlier loop, its last step and the best step until then.
-    The code between two loops may load either when a resumed script runs it again.
+    The code between two loops may load either when a resumed script runs it again. So may the
+    code at the start of an epoch, which needs the state that the epoch began with.
     """
     steps = [step for loop in manifest.loops[1:] for step in (loop.start, loop.best_before)]
     steps.append(manifest.best.step if manifest.best else None)
+    if (epochs := manifest.loops[-1].epochs if manifest.loops else None) and epochs.passes:
+        steps.append(epochs.start)
     return {step for step in steps if step is not None}
 
 

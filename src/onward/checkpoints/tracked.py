@@ -3,17 +3,19 @@
 import collections
 import copy
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from onward import backends
-from onward.checkpoints import gradients, hyperparameters, shards
+from onward.checkpoints import attributes, gradients, hyperparameters, shards
+from onward.checkpoints.attributes import NATIVE_ADVICE, is_plain_object
 from onward.checkpoints.extras import Extras
 from onward.checkpoints.kinds import StateAccess, kind_of, members, state_access, weights_of
 from onward.checkpoints.restore import Restore
 from onward.checkpoints.tensor_file import LONGEST_TREE, TensorFile, as_json, has_shards
 from onward.checkpoints.tree import MAX_DEPTH, Flat, Inner, Unreadable, flatten
 from onward.errors import CheckpointError, OnwardError
+from onward.object_graph import PLAIN
 
 _MUTABLE_CONTAINERS = (dict, list, set, collections.deque)
 
@@ -28,11 +30,11 @@ class Tracked:
         first time, even if a scheduler has changed them since.
         """
         has_state = state_access(obj) or backends.tensors_of(obj)
-        if not (has_state or isinstance(obj, _MUTABLE_CONTAINERS)):
+        if not (has_state or isinstance(obj, _MUTABLE_CONTAINERS) or is_plain_object(obj)):
+            is_value = type(obj) in PLAIN or isinstance(obj, tuple)
+            advice = "Put it in a dict, and track that dict." if is_value else NATIVE_ADVICE
             raise CheckpointError(
-                f"`{name}` is a {type(obj).__name__}, which cannot be restored in place. Put a "
-                "number, text or a tuple in a dict, and track that dict. Give any other object "
-                "`state_dict` and `load_state_dict`."
+                f"`{name}` is a {type(obj).__name__}, which cannot be restored in place. {advice}"
             )
         self.name, self.obj, self.kind = name, obj, kind_of(obj)
         self.extras = Extras(name, obj)
@@ -88,24 +90,26 @@ class Tracked:
         )
         return None, {}
 
-    def _state_of(self, obj: Any, ancestors: tuple[int, ...], with_gradients: bool) -> Any:
-        """`ancestors` has the `id` of each container that `obj` lies in."""
+    def _state_of(
+        self, obj: Any, ancestors: tuple[int, ...], with_gradients: bool, in_object: bool = False
+    ) -> Any:
+        """`ancestors` has the `id` of each container and each plain object that `obj` lies in."""
+        if type(obj) in PLAIN or backends.tensors_of(obj):
+            return obj
         if access := state_access(obj):
             return Inner(self._read(obj, access, with_gradients))
-        if not isinstance(obj, dict) and type(obj) not in (list, tuple):
+        is_object = is_plain_object(obj)
+        if in_object and ((name := attributes.name_if_kept(obj)) or id(obj) in ancestors):
+            return {attributes.KEPT: name}
+        if not (is_object or isinstance(obj, dict | list | tuple | collections.deque)):
             return obj
         if id(obj) in ancestors or len(ancestors) > MAX_DEPTH:
             return Unreadable(
                 f"holds itself, or is nested more than {MAX_DEPTH} deep, so it cannot be stored. "
                 "Remove the cycle."
             )
-        ancestors = (*ancestors, id(obj))
-        if not isinstance(obj, dict):
-            return type(obj)(self._state_of(item, ancestors, with_gradients) for item in obj)
-        states = copy.copy(obj)  # This keeps the dict's class, and a defaultdict's factory.
-        for key, item in obj.items():
-            states[key] = self._state_of(item, ancestors, with_gradients)
-        return states
+        inside = (*ancestors, id(obj)), with_gradients, in_object or is_object
+        return _mapped(obj, lambda item: self._state_of(item, *inside))
 
     def _read(self, obj: Any, access: StateAccess, with_gradients: bool) -> Any:
         try:
@@ -155,3 +159,21 @@ class Tracked:
             self.extras.undo()
             raise
         self.extras.restore_metrics(saved_extras)
+
+
+def _mapped(obj: Any, state_of: Callable[[Any], Any]) -> Any:
+    """A container or a plain object, in a form that can be stored, with its members' states."""
+    if isinstance(obj, dict):
+        states = copy.copy(obj)  # This keeps the dict's class, and a defaultdict's factory.
+        for key, item in obj.items():
+            states[key] = state_of(item)
+        return states
+    if isinstance(obj, collections.deque):
+        return collections.deque(map(state_of, obj), obj.maxlen)
+    if isinstance(obj, list | tuple) and not hasattr(obj, "_fields"):
+        return (list if isinstance(obj, list) else tuple)(map(state_of, obj))
+    if isinstance(obj, tuple):
+        content: dict[str, Any] = {attributes.ITEMS: list(map(state_of, obj))}
+    else:
+        content = {attributes.ATTRIBUTES: _mapped(attributes.attributes_of(obj), state_of)}
+    return {attributes.OBJECT: attributes.class_name(obj), **content}

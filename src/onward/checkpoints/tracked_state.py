@@ -191,7 +191,7 @@ class TrackedState:
         local = [
             name
             for name, tracked in self.objects.items()
-            if _state_differs(tracked, checkpoint) or _extras_differ(tracked, checkpoint)
+            if state_differs(tracked, checkpoint) or _extras_differ(tracked, checkpoint)
         ]
         return sorted({name for names in collectives.gather(local) for name in names})
 
@@ -200,11 +200,11 @@ class TrackedState:
 
         Extras do not count, because the evaluation itself may update a metric or fill a cache.
         """
-        differs = any(_state_differs(self.objects[name], checkpoint) for name in self.scored())
+        differs = any(state_differs(self.objects[name], checkpoint) for name in self.scored())
         return not any(collectives.gather(differs))
 
 
-def _state_differs(tracked: Tracked, checkpoint: Checkpoint) -> bool:
+def state_differs(tracked: Tracked, checkpoint: Checkpoint) -> bool:
     if tracked.name not in checkpoint.kinds:
         return True
     saved = checkpoint.checksum(tracked.name, _saved_rank(checkpoint))

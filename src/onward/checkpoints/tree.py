@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from onward import active_run, backends
+from onward.checkpoints.attributes import NATIVE_ADVICE
 from onward.errors import CheckpointError
 
 MAX_DEPTH = 100
@@ -74,8 +75,7 @@ class _Flattener:
         self._report(
             path,
             f"is {what}, which cannot be stored without pickle. Store tensors, arrays, numbers, "
-            "text, and dicts, lists or tuples of them, or give the object that holds it "
-            "`state_dict` and `load_state_dict`.",
+            f"text, and dicts, lists or tuples of them. {NATIVE_ADVICE}",
         )
         return None
 

@@ -31,8 +31,8 @@ class Weights:
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> "Weights":
-        names = [name for name, kind in checkpoint.kinds.items() if kind == "model"]
-        records = {name: checkpoint.files_of(checkpoint.as_scored(name)) for name in names}
+        names = [name for name, kind in checkpoint.result_kinds.items() if kind == "model"]
+        records = {name: checkpoint.files_of(checkpoint.saved_as(name, None)) for name in names}
         return cls(checkpoint.path, records)
 
     @classmethod

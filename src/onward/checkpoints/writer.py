@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 import logging
 import threading
 import time
@@ -13,6 +12,7 @@ import msgspec
 from onward import files
 from onward.checkpoints import retention
 from onward.checkpoints.checkpoint import Checkpoint
+from onward.checkpoints.final import FinalState
 from onward.checkpoints.finite import not_finite
 from onward.checkpoints.folder import CheckpointFolder
 from onward.checkpoints.manifest import BestScore, FileEntry, Manifest, SavedPosition
@@ -58,13 +58,14 @@ class CheckpointWriter:
         self.best = latest.manifest.best if latest else None
         self.rule = settings.best or (BestRule(*self.best.rule) if self.best else None)
         self.longest_write = 0.0  # In seconds.
+        self.saves = 0  # In this attempt.
         self._folder, self._run_folder, self._tracked = folder, run_folder, tracked
         self._store, self._keep = store, settings.keep or DEFAULT_KEEP
         self._rank_files, self._scored = RankFiles(folder), ScoredWeights(tracked)
+        self._final: FinalState | None = None
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None  # Of the thread, for `wait` to raise.
         self._abandoned = threading.Event()
-        self._save_numbers = itertools.count(1)
 
     def note_scored(self, step: int, score: float | None) -> None:
         """The weights have just been scored, and may change before the step ends.
@@ -117,7 +118,8 @@ class CheckpointWriter:
         contents, others_write = self._rank_files.collect(self._tracked.objects)
         if self.best is not None and self.best.step == position.step:
             contents |= self._scored.files(position.step, contents) or self._scored_before()
-        entries_key = f"entries/{next(self._save_numbers)}" if others_write else None
+        self.saves += 1
+        entries_key = f"entries/{self.saves}" if others_write else None
         job = self._manifest(position), contents, entries_key
         if wait:
             self._write(*job)
@@ -126,6 +128,25 @@ class CheckpointWriter:
         elif others_write or world.is_main():
             self._thread = threading.Thread(target=self._write, args=job, name="onward-writer")
             self._thread.start()
+
+    def note_final(self) -> None:
+        """The script has asked for a save outside a loop. It gets this if no loop follows."""
+        if world.is_main() and self.latest is not None:
+            self._final = FinalState(self._tracked, self.latest)
+
+    def forget_final(self) -> None:
+        self._final = None
+
+    def save_final(self) -> None:
+        """Only rank 0's state is stored. If only other ranks have asked, it is taken now."""
+        if not world.is_main() or (latest := self.latest) is None:
+            return
+        final = self._final or FinalState(self._tracked, latest)
+        contents = {file: content() for file, content in final.files.items()}
+        try:
+            self.latest = self._folder.add_final(latest, final.kinds, contents)
+        except OSError as error:
+            raise self._folder.discard(latest.step, error) from error
 
     def _scored_before(self) -> dict[str, Content]:
         """If the best step is being saved a second time, the scored weights of the first time."""

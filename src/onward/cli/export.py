@@ -14,7 +14,7 @@ from onward.rundir.sources import checkpoint_at
 def export(source: str, target: Path | None, step: str | None, name: str | None) -> None:
     run = RunReader(source)
     with checkpoint_at(run.dir, int(step) if step and step.isdecimal() else step) as checkpoint:
-        models = [each for each, kind in checkpoint.kinds.items() if kind == "model"]
+        models = [each for each, kind in checkpoint.result_kinds.items() if kind == "model"]
         name = name or (models[0] if len(models) == 1 else "model")
         if name not in models:
             raise OnwardError(
@@ -22,8 +22,7 @@ def export(source: str, target: Path | None, step: str | None, name: str | None)
                 if models
                 else "The run tracks no model."
             )
-        saved_as = checkpoint.as_scored(name) if step in (None, "best") else name
-        content = TensorFile("", whole_arrays(checkpoint.files_of(saved_as)))
+        content = TensorFile("", whole_arrays(checkpoint.files_of(checkpoint.saved_as(name, step))))
     target = target or Path(f"{run.name}-{name}.safetensors")
     refuse_to_overwrite(target, ".safetensors")
     framework = "pd" if "paddle" in run.metadata.attempts[-1].environment else "pt"

@@ -54,6 +54,7 @@ class BatchReader:
         self._open: dict[str, tuple[Any, Batches, DatasetWatch | None]] = {}
         self.stream: Stream | None = None
         self.samples = self.steps_per_epoch = 0
+        self._starts: list[int] | None = None  # Of an evaluation's batches, if their sizes vary.
         if is_stream(dataset):
             if order is not None or weights is not None:
                 raise OnwardError(
@@ -152,6 +153,10 @@ class BatchReader:
         jobs = layout.jobs(self.order, self.seed, epoch, done)
         return self._reading("plain", (epoch, done), (epoch + 1, 0), jobs)
 
+    def cut_into(self, sizes: list[int]) -> None:
+        """Make `each_sample_once` give batches of these sizes."""
+        self._starts = [0, *itertools.accumulate(sizes)]
+
     def each_sample_once(
         self, name: str, size: int, pin: bool, equal_counts: bool
     ) -> Iterator[tuple[int, int, Any]]:
@@ -175,19 +180,19 @@ class BatchReader:
                 )
             yield from self.stream.each_sample_once(name, size, self.seed)
             return
-        samples, ranks = self.samples, world.world_size()
-        count = -(-samples // size)
+        starts = self._starts or [*range(0, self.samples, size), self.samples]
+        count, ranks = len(starts) - 1, world.world_size()
         numbers = range(world.rank(), -(-count // ranks) * ranks if equal_counts else count, ranks)
 
         def jobs() -> Iterator[Job]:
             for number in itertools.cycle(numbers):
-                first = number * size if number < count else 0
-                yield np.arange(first, min(first + size, samples)), f"load/{name}/{number}"
+                taken = number if number < count else 0
+                yield np.arange(starts[taken], starts[taken + 1]), f"load/{name}/{number}"
 
         start = size, equal_counts  # Each pass ends where the next one starts.
         with self._reading(f"once/{name}", start, start, jobs(), pin) as read:
             for number in numbers:
-                batch, taken = read(), max(0, min(size, samples - number * size))
+                batch, taken = read(), starts[number + 1] - starts[number] if number < count else 0
                 if type(batch) is ShortBatch:
                     batch, taken = batch.batch, min(taken, batch.samples)
                 yield number, taken, batch

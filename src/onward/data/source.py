@@ -224,11 +224,16 @@ def samples_of(dataset: Any, rows: list[int]) -> Any:
 
 
 def batches(
-    read: Callable[[Any], Any], jobs: Iterator[Any], workers: int, pin: bool = False
+    read: Callable[[Any], Any],
+    jobs: Iterator[Any],
+    workers: int,
+    pin: bool = False,
+    like: Any = None,
 ) -> Generator[Any, None, None]:
     """Yield `read(job)` for each job, in order.
 
-    Workers start when the first batch is asked for, and live until the generator is closed.
+    Workers start when the first batch is asked for, and live until the generator is closed. They
+    take the options of the framework's loader that they are `like`, if one is given.
     """
     backend = backends.current()
     if not workers or backend is None:
@@ -237,7 +242,7 @@ def batches(
         return
     setup = functools.partial(signals.exit_with_parent, os.getpid())
     with signals.blocked_for_workers():
-        loaded, close = backend.data.workers(read, jobs, workers, setup, pin)
+        loaded, close = backend.data.workers(read, jobs, workers, setup, pin, like)
     try:
         yield from loaded
     finally:

@@ -26,6 +26,11 @@ def _has_shuffle_buffer(source: Any) -> bool:
     )
 
 
+def has_own_position(dataset: Any) -> bool:
+    """Whether the dataset's `state_dict` is enough to go on from."""
+    return hasattr(dataset, "state_dict") and not _has_shuffle_buffer(dataset)
+
+
 class Stream:
     """An iterable dataset, and how far a run has read it.
 
@@ -192,7 +197,7 @@ class _Reader:
         self._dataset, self._collate, self._seeder, self._key = dataset, collate, seeder, key
         self._epoch, self._taken = epoch, 0
         self.steps = 0
-        self._stateful = hasattr(dataset, "state_dict") and not _has_shuffle_buffer(dataset)
+        self._stateful = has_own_position(dataset)
         self._state: Any = None
         self._samples: Iterator[Any] | None = None
         self._to_fingerprint = 0

@@ -22,7 +22,7 @@ class Syncing(enum.Enum):
     SCRIPT = "The script does, or the ranks differ on purpose: `sync=False`."
 
 
-class _Replica:
+class Replica:
     """This rank's copy of one model, and the reducer that exchanges its gradients."""
 
     def __init__(self, model: Any, backend: Backend, sync: bool) -> None:
@@ -101,10 +101,10 @@ class Replicas:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._training, self._sync = backend, backend.training, backend.sync
         self._ranks = world.world_size()
-        self._replicas: list[_Replica] = []
+        self._replicas: list[Replica] = []
         self._exchanged = False  # Whether this pass's latest `backward` exchanged the gradients.
         self._accumulated = False  # Whether there are gradients that have not been exchanged yet.
-        self._began_clear: list[_Replica] = []
+        self._began_clear: list[Replica] = []
         self._must_agree = False  # On whether the script's wrappers are to be taken over.
         # A loss is multiplied by its share of the batch and by this, which turns DDP's mean over
         # the ranks into a sum.
@@ -113,6 +113,11 @@ class Replicas:
     @property
     def models(self) -> list[Any]:
         return [replica.model for replica in self._replicas]
+
+    @property
+    def whole(self) -> list[Replica]:
+        """The replicas that every rank holds whole, and that are to stay equal."""
+        return [x for x in self._replicas if x.syncing is not Syncing.SCRIPT and not x.sharded]
 
     @property
     def any_sharded(self) -> bool:
@@ -139,7 +144,7 @@ class Replicas:
     def add(self, model: Any, *, sync: bool = True) -> None:
         """With `sync`, give every rank rank 0's weights, and keep them equal from now on."""
         if not any(known is model for known in self.models):
-            self._replicas.append(replica := _Replica(model, self._backend, sync))
+            self._replicas.append(replica := Replica(model, self._backend, sync))
             if sync:
                 whole = [] if replica.sharded else distinct_parameters(model, self._backend)
                 self._from_main([*whole, *self._training.buffers(model)])
@@ -158,7 +163,7 @@ class Replicas:
             return
         if wrappers := self._sync.wrappers(model):
             if not alike:
-                self._replicas.append(_Replica(model, self._backend, sync=True))
+                self._replicas.append(Replica(model, self._backend, sync=True))
             (alike or self._replicas)[-1].adopt(wrappers)
             self._must_agree = self._ranks > 1
 
@@ -201,7 +206,7 @@ class Replicas:
             for parameter in distinct_parameters(replica.model, self._backend):
                 self._training.set_gradient(parameter, None)
 
-    def _refresh(self) -> list[_Replica]:
+    def _refresh(self) -> list[Replica]:
         """The replicas that have parameters to train, each with an up-to-date reducer."""
         return [replica for replica in self._replicas if replica.refresh()]
 
@@ -221,7 +226,7 @@ class Replicas:
         if self._training.is_trainable(loss):
             loss.backward()
 
-    def _reached_anywhere(self, active: list[_Replica]) -> list[_Replica]:
+    def _reached_anywhere(self, active: list[Replica]) -> list[Replica]:
         """The replicas that a loss has used on any rank.
 
         This costs one tiny all-reduce, and saves exchanging a model that has no new gradients.
@@ -245,7 +250,11 @@ class Replicas:
             self.backward(self._backend.tensors.full([], 0, active[0].trainable[0]), last=True)
         # Take rank 0's buffers after every pass, as DDP does. If this waited for the next save or
         # evaluation, the result would depend on how often those happen.
-        self._from_main(self._buffers())
+        self.share_buffers()
+
+    def share_buffers(self) -> None:
+        if self._ranks > 1:
+            self._from_main(self._buffers())
 
     def end_step_without_pass(self) -> None:
         """The script's own DDP would have sent rank 0's buffers in its next forward pass."""

@@ -53,3 +53,23 @@ def generators_kept() -> Iterator[None]:
         random.setstate(python)
         for ops, state in zip(everyone, others, strict=True):
             ops.set_random_state(state)
+
+
+class ScriptsSeed:
+    """The seed that the script last gave its framework, or else that which the process began with.
+
+    If that is equal on all ranks, the script has seeded them alike, and may rely on equal draws.
+    """
+
+    def __init__(self) -> None:
+        self._scripts = self._latest = backends.current_tensors().last_seed()
+
+    def look(self) -> int:
+        """Call it before the run seeds the generators outside a loop."""
+        if (seed := backends.current_tensors().last_seed()) != self._latest:
+            self._scripts = self._latest = seed
+        return self._scripts
+
+    def pass_over(self) -> None:
+        """The run has just seeded the generators."""
+        self._latest = backends.current_tensors().last_seed()

@@ -184,7 +184,7 @@ class Watchdog:
             if self._has_progressed or self._closed.is_set():
                 continue
             if is_ending and None in answers:
-                self._give_up(f"Cannot save, since a rank is gone.\n{self._table(answers)}", PAUSED)
+                self.give_up(f"Cannot save, since a rank is gone.\n{self._table(answers)}", PAUSED)
             # One rank may have work, such as evaluation batches, while the others have none.
             idle = min(answer.idle_seconds for answer in answers if answer)
             any_progressed_at = asked_at - idle
@@ -221,16 +221,17 @@ class Watchdog:
                 self._death = _Death(now, rank)
         elif now - self._death.noticed_at > _GRACE_SECONDS:
             rank = self._death.rank
-            self._give_up(f"Rank {rank} on {self._hosts[rank]} has died, so the job ends.", 1)
+            self.give_up(f"Rank {rank} on {self._hosts[rank]} has died, so the job ends.", 1)
 
     def _report_stall(self, idle: float, answers: list[_Whereabouts | None]) -> None:
         text = f"No progress for {idle:.0f} s.\n{self._table(answers)}"
         if self._timeout and idle >= self._timeout:
-            self._give_up(text, 1)
+            self.give_up(text, 1)
         if self._rank == min(rank for rank, answer in enumerate(answers) if answer):
             logger.warning("%s\nTo end a job that stalls, set `timeout`.", text)
 
-    def _give_up(self, text: str, exit_status: int) -> None:
+    def give_up(self, text: str, exit_status: int) -> None:
+        """End all ranks, from a thread other than the main one."""
         summary = " ".join(text.splitlines()[:2])
         if self.announce_failure(summary, exit_status):
             logger.error("%s", text)

@@ -172,7 +172,7 @@ class Attempt:
             if self._changed_files is not None:
                 self._changed_files.record()
 
-    def record_total_steps(self, steps: int) -> None:
+    def record_total_steps(self, steps: int | None) -> None:
         self._record(steps=steps)
 
     def record_latest_metrics(self, latest: dict[str, Any]) -> None:

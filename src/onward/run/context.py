@@ -6,8 +6,9 @@ from typing import Any
 
 from onward.backends.protocol import Backend
 from onward.config.settings import Settings
+from onward.dist.plain_backward import PlainBackward
 from onward.dist.replicas import Replicas
-from onward.dist.seeding import Seeder
+from onward.dist.seeding import ScriptsSeed, Seeder
 from onward.dist.watchdog import Watchdog
 from onward.metrics.entries import EntryBuffer
 from onward.run.checks.digests import Recorder
@@ -30,6 +31,13 @@ class Context:
     watchdog: Watchdog
     findings: Findings
     recorder: Recorder
+    plain_backward: PlainBackward | None  # None on a single rank, and without a framework.
+    scripts_seed: ScriptsSeed
+
+    def seed_outside_loop(self, moment: str) -> None:
+        self.scripts_seed.look()
+        self.seeder(moment)
+        self.scripts_seed.pass_over()
 
     @property
     def parallel_models(self) -> list[Any]:

@@ -1,5 +1,6 @@
 """`Coordinator`: requests to save, stop or pause, and the ranks' agreement on them."""
 
+import enum
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Report(NamedTuple):
 
     digests: Array
     findings: list[Finding]
+    backward_passes: int  # A digest of those that the script has made itself.
 
 
 class Decision(NamedTuple):
@@ -53,6 +55,14 @@ class _Message(NamedTuple):
     step: int
     next_sync: int
     has_left: bool  # Whether the script on this rank has left the loop.
+
+
+class Place(enum.Enum):
+    """Where the script is when a step ends, which decides the requests that can be met."""
+
+    BETWEEN_STEPS = "All can."
+    IN_EPOCH = "A stop waits for the end of the epoch."
+    IN_UNSAVED_EPOCH = "All wait, since a resume could not begin the epoch again."
 
 
 _NO_REQUESTS = Requests()
@@ -78,12 +88,26 @@ class Coordinator:
         self._sync_points = SyncPoints(store, world.rank(), world.world_size())
         self._exchange = Exchange()
         self._requests = _NO_REQUESTS
+        self._waiting = _NO_REQUESTS  # Agreed by all ranks, and not met yet.
+        self._place = Place.BETWEEN_STEPS
         self._evaluated_step: int | None = None
 
     @property
     def requests(self) -> Requests:
         """This rank's requests that no sync point has taken yet."""
         return self._requests
+
+    @property
+    def waiting(self) -> Requests:
+        """The requests that wait for the end of the epoch. They are the same on all ranks."""
+        return self._waiting
+
+    def note_place(self, place: Place) -> None:
+        self._place = place
+
+    def sync_after_this_step(self) -> None:
+        """All ranks must call."""
+        self._schedule.bring_forward()
 
     def request_save(self) -> None:
         self._requests = self._requests._replace(save=True)
@@ -163,19 +187,25 @@ class Coordinator:
         # The step of a `break` counts as finished if any rank did something in it.
         step = max(message.step for message in messages)
         self._schedule.synced(step, messages[0].next_sync)
-        asked = [message.requests for message in messages]
+        asked = [self._waiting, *(message.requests for message in messages)]
         stop = next((each.stop for each in asked if each.stop), None)
         pause = next((each.pause for each in asked if each.pause), None)
         if (stop_at := self._context.settings.stop_at) is not None and step >= stop_at:
             pause = pause or f"`stop_at` is {stop_at}"
+        agreed, self._waiting = (
+            Requests(any(each.save for each in asked), stop, pause),
+            _NO_REQUESTS,
+        )
+        if self._place is Place.IN_UNSAVED_EPOCH or (self._place is Place.IN_EPOCH and stop):
+            agreed, self._waiting = _NO_REQUESTS, agreed
         return Decision(
             step=step,
             entries=[message.entries for message in messages],
             reports=[message.report for message in messages],
-            save=any(each.save for each in asked),
-            stop=stop,
-            pause=pause,
-            ends_loop=bool(stop or has_left or step >= total),
+            save=agreed.save,
+            stop=agreed.stop,
+            pause=agreed.pause,
+            ends_loop=bool(agreed.stop or has_left or step >= total),
         )
 
     def _left_alone(self) -> OnwardError:

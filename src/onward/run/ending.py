@@ -5,6 +5,7 @@ import enum
 import logging
 import weakref
 from collections.abc import Generator
+from typing import Any
 
 from onward import at_exit
 from onward.config.invocation import Invocation
@@ -14,13 +15,11 @@ from onward.errors import OnwardError, nearest
 from onward.run import outcome as outcomes
 from onward.run.evaluator import Evaluator
 from onward.run.leaving import Leaving
-from onward.run.loop import ITERATOR_IS_HELD, CutShort, Interrupted, Loop, Waiting
-from onward.run.micro_batches import MicroBatches
+from onward.run.loop import ITERATOR_IS_HELD, CutShort, InStep, Interrupted, Loop, Waiting
 from onward.run.outcome import Outcome
 from onward.run.parts import Parts
 from onward.run.program_exit import ProgramExit
 from onward.run.resume import Mode
-from onward.run.step import Step
 
 logger = logging.getLogger("onward")
 
@@ -44,11 +43,11 @@ class Ending:
         self.state = RunState.OPEN
         self._parts, self._loop, self._evaluator = parts, loop, evaluator
         self._invocation, self._cleanup = invocation, cleanup
-        self._iterator: weakref.ref[Generator[Step, None, None]] | None = None
+        self._iterator: weakref.ref[Generator[Any, None, None]] | None = None
         self._program_exit = cleanup.enter_context(contextlib.closing(ProgramExit()))
         at_exit.register(self._at_exit)
 
-    def watch(self, iterator: Generator[Step, None, None]) -> None:
+    def watch(self, iterator: Generator[Any, None, None]) -> None:
         """If the script still holds this loop's iterator when the run ends, it is closed first."""
         self._iterator = weakref.ref(iterator)
 
@@ -59,9 +58,7 @@ class Ending:
             self.close(state.error)
         else:
             self.close(
-                SystemExit()
-                if is_unfinished or isinstance(state, MicroBatches | CutShort)
-                else None
+                SystemExit() if is_unfinished or isinstance(state, InStep | CutShort) else None
             )
 
     def _at_exit(self) -> None:
@@ -114,7 +111,7 @@ class Ending:
         parts.attempt.record_latest_metrics(parts.reporter.latest)
         if parts.resume.mode is Mode.EVALUATING:
             return
-        self._refuse_late_save()
+        self._save_if_asked()
         unread = collectives.gather(self._invocation.unread(in_run=True))
         if not world.is_main():
             return
@@ -126,14 +123,18 @@ class Ending:
             logger.warning("%s", unread[0])
         logger.info("Finished at step %d. The run is in %s.", position.step, parts.attempt.folder)
 
-    def _refuse_late_save(self) -> None:
-        parts, latest = self._parts, self._parts.writer.latest
-        is_requested = any(collectives.gather(parts.coordinator.requests.save))
-        if is_requested and (latest is None or parts.tracked.differing_from(latest)):
+    def _save_if_asked(self) -> None:
+        """For a `run.save()` that no step has followed."""
+        parts = self._parts
+        if not any(collectives.gather(parts.coordinator.requests.save)):
+            return
+        if parts.writer.latest is None:
             raise OnwardError(
-                "`run.save()` was called after the training loop, but checkpoints are written at "
-                "the end of a step. Use `onward.save(path, state)`."
+                "`run.save()` was called in a run that took no step, so there is no checkpoint to "
+                "add to. Use `onward.save(path, state)`."
             )
+        parts.attempt.check_lock()
+        collectives.decided_by_main(parts.writer.save_final)
 
     def _record(self, error: BaseException | None) -> None:
         parts, context = self._parts, self._parts.context

@@ -73,6 +73,8 @@ class Evaluation:
             stack.enter_context(generators_kept())  # Training must not notice the evaluation.
             if context.backend is not None:
                 stack.enter_context(context.backend.training.evaluating(self._models))
+            if context.plain_backward is not None:
+                stack.enter_context(context.plain_backward.evaluating())
             self._stack = stack.pop_all()
         context.seeder(self._moment)
         return self

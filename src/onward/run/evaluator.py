@@ -2,12 +2,15 @@
 
 import logging
 import weakref
+from typing import Any
 
 from onward.data.loader import Loader
+from onward.data.own_loader import own_loader
+from onward.data.to_evaluate import loader_to_evaluate
 from onward.dist import world
 from onward.errors import OnwardError
 from onward.run.evaluation import Evaluation, Results
-from onward.run.loop import Loop, Waiting
+from onward.run.loop import InStep, Loop, Waiting
 from onward.run.micro_batches import MicroBatches, StepState
 from onward.run.parts import Parts
 from onward.run.resume import Mode
@@ -20,10 +23,14 @@ class Evaluator:
         self._parts, self._context, self._loop = parts, parts.context, loop
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
 
-    def begin(self, name: str, loader: Loader) -> Evaluation:
+    def begin(self, name: str, loader: Any) -> Evaluation:
         step = self._loop.state
+        if isinstance(name, str) and (own := own_loader(loader)):
+            loader = loader_to_evaluate(own, self._context.seeder)
         if not isinstance(name, str) or not isinstance(loader, Loader):
-            raise OnwardError("`run.evaluate` takes a name and an `onward.Loader`, in that order.")
+            raise OnwardError(
+                "`run.evaluate` takes a name and a DataLoader or a `Loader`, in that order."
+            )
         if isinstance(step, MicroBatches) and step.state is StepState.IN_MICRO_BATCH:
             raise OnwardError(
                 "`run.evaluate` was called inside the micro-batch loop. Call it after that loop."
@@ -33,7 +40,7 @@ class Evaluator:
                 "This is the stream that is being trained on, and an evaluation could move its "
                 "position. Make a second dataset object to evaluate."
             )
-        if not isinstance(step, MicroBatches):
+        if not isinstance(step, InStep):
             self.end_workers()
         self._loaders.add(loader)
         return Evaluation(
@@ -49,7 +56,7 @@ class Evaluator:
         """Return the means for the script: these or, while it catches up, the first attempt's."""
         position, mode, state = self._context.position, self._parts.resume.mode, self._loop.state
         catching_up = mode is Mode.CATCHING_UP
-        if not isinstance(state, MicroBatches) and mode is not Mode.EVALUATING:
+        if not isinstance(state, InStep) and mode is not Mode.EVALUATING:
             loops = position.loops_entered
             first = self._parts.reporter.remember_results(
                 loops, name, results, catching_up=catching_up
@@ -61,7 +68,7 @@ class Evaluator:
             self._context.entries.add_row(row)
             if row:
                 logger.info("step %d  %s", position.current_step(), self._parts.reporter.line(row))
-        if isinstance(state, MicroBatches):
+        if isinstance(state, InStep):
             self._parts.coordinator.note_evaluation()
             if (rule := self._parts.writer.rule) and rule.name in row:
                 self._parts.writer.note_scored(position.current_step(), row[rule.name])

@@ -8,19 +8,21 @@ from typing import Any
 import xxhash
 
 from onward import active_run
-from onward.checkpoints.manifest import LoopPlan
+from onward.checkpoints.manifest import ENDLESS, LoopPlan
 from onward.data import split
 from onward.data.changes import DatasetWatch
 from onward.data.loader import Loader, reader_of
 from onward.data.source import Job, without_count
 from onward.data.stream import Stream
 from onward.dist import world
+from onward.errors import OnwardError
 from onward.metrics.progress import Progress
 from onward.run.context import Context
 
 logger = logging.getLogger("onward")
 
 _RESTARTS_BEFORE_WARNING = 20
+_EPOCHS_APART = 1_000_003
 
 
 class Feed:
@@ -28,14 +30,24 @@ class Feed:
 
     Attributes:
         reader: The internal side of the loader, or None if the loop has no data.
+        dataset: The dataset, if it has indices.
+        may_reread: Whether a resume is to load the last batch before its checkpoint again.
         data_is_fixed: False once the script has changed the dataset within the loop.
     """
 
-    def __init__(self, context: Context, loader: Loader | None, plan: LoopPlan, first: int) -> None:
-        """`first` is the index of the first step to take."""
+    def __init__(
+        self, context: Context, loader: Loader | None, plan: LoopPlan, first: int, repeat: int = 0
+    ) -> None:
+        """`first` is the index of the first step to take.
+
+        `repeat` counts the earlier passes over this loader in one epoch. Each has its own order.
+        """
         self.loader, self.plan = loader, plan
         self.reader = None if loader is None else reader_of(loader)
-        self.progress = Progress("step", first, plan.total)
+        label = f"epoch {plan.first_epoch}, step" if plan.is_within_epoch else "step"
+        self.progress = Progress(label, first, None if plan.total == ENDLESS else plan.total)
+        self.dataset = None if loader is None or self.stream else loader.dataset
+        self.may_reread = loader is not None
         count, ranks = len(plan.micro_batches), world.world_size()
         self.local = split.shard_range(count, world.rank(), ranks)  # This rank's micro-batches.
         self.batch_size = sum(plan.micro_batches)
@@ -45,7 +57,11 @@ class Feed:
         self.is_divided = count > 1 or context.exact
         self.data_is_fixed = True
         # Such a batch follows from its indices, so it needs no digest of its own in every step.
-        self.is_from_arrays = self.reader is not None and not self.reader.users_objects
+        # That needs all steps between two sync points to have one feed, which epochs do not give.
+        self.is_from_arrays = bool(
+            self.reader and not self.reader.users_objects and not plan.epochs
+        )
+        self._offset = plan.offset + repeat * plan.per_epoch * _EPOCHS_APART
         self._context = context
         self._batches: Generator[Any, None, None] | None = None  # None until a batch is needed.
         self._next = first, 0  # The step and the local micro-batch that `_batches` gives next.
@@ -57,6 +73,10 @@ class Feed:
     @property
     def stream(self) -> Stream | None:
         return self.reader.stream if self.reader else None
+
+    def has(self, index: int) -> bool:
+        """Whether the data reaches to the step with this index."""
+        return index < self.plan.total
 
     def watch_dataset(self) -> None:
         """The loop is about to begin. From now on, notice the script's changes to the dataset."""
@@ -97,8 +117,8 @@ class Feed:
             self._apply_changes(watch)
         if self._batches is None or self._next != (index, number):
             self._batches = self._open(index, number)
-        if not number and index + self.plan.offset < 2 and self.reader and self.stream is None:
-            self.reader.note_read(index + self.plan.offset)
+        if not number and index + self._offset < 2 and self.reader and self.stream is None:
+            self.reader.note_read(index + self._offset)
         try:
             batch = next(self._batches)
         except BaseException:
@@ -113,6 +133,8 @@ class Feed:
 
     def reread(self, index: int) -> list[Any]:
         """This rank's micro-batches of a step that is finished. A stream must stand before it."""
+        if index < self.plan.start:
+            raise OnwardError(f"Step {index} belongs to an earlier pass.")
         self._set_epoch(index)
         return [without_count(self.load(index, number)) for number in range(len(self.local))]
 
@@ -120,7 +142,7 @@ class Feed:
         """This rank's micro-batches of any step, if they come from arrays. It moves nothing."""
         assert self.reader is not None
         indices, cuts = (
-            self.reader.indices(index + self.plan.offset),
+            self.reader.indices(index + self._offset),
             split.slices(self.plan.micro_batches),
         )
         return [self.reader.gather(indices[cuts[number]]) for number in self.local]
@@ -136,7 +158,7 @@ class Feed:
             return self._open_stream(reader.stream, steps)
         local, offset, seed, digests = (
             self.local,
-            self.plan.offset,
+            self._offset,
             reader.seed,
             self._sample_digests,
         )
@@ -174,17 +196,15 @@ class Feed:
 
     def samples_of(self, index: int) -> list[int] | None:
         """The dataset's indices in a step, or None if the data has no indices."""
-        if self.reader is None or self.stream is not None:
+        if self.reader is None or self.stream is not None or index < self.plan.start:
             return None
-        return list(self.reader.indices(index + self.plan.offset).tolist())
+        return list(self.reader.indices(index + self._offset).tolist())
 
     def samples_digest(self, index: int) -> int:
         """A digest of the dataset's indices in a step, which is never 0."""
         digest = self._sample_digests.pop(index, None)
         if digest is None and self.reader is not None and self.stream is None:
-            digest = xxhash.xxh3_64_intdigest(
-                self.reader.indices(index + self.plan.offset).tobytes()
-            )
+            digest = xxhash.xxh3_64_intdigest(self.reader.indices(index + self._offset).tobytes())
         return (digest or 0) & 0xFFFFFFFF | 1
 
     def _close_batches(self) -> None:

@@ -29,7 +29,7 @@ class InitialWeights:
             )
 
     def check_unchanged(self, name: str, weights: TensorFile) -> None:
-        if self._checksums[name] != weights.checksum:
+        if self._checksums.get(name, weights.checksum) != weights.checksum:
             raise OnwardError(
                 f"The weights of `{name}` changed between `track` and the first step. On a "
                 "resume, that code would overwrite the checkpoint's weights. "

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, TypeVar
 
 from onward import object_graph
 from onward.dist.signals import Paused, Suspended
@@ -17,8 +17,11 @@ from onward.run.leaving import Leaving
 from onward.run.loop_entry import enter_loop
 from onward.run.micro_batches import MicroBatches
 from onward.run.parts import Parts
+from onward.run.plain_step import PlainStep
 from onward.run.plan import LoopRequest
 from onward.run.step import Step
+
+Item = TypeVar("Item")
 
 COLLECTED = (
     "The steps of `run.steps` are being collected, as by `list`. A step counts as finished once "
@@ -52,8 +55,9 @@ class Waiting:
     """An interrupt has ended a notebook's cell after a save. The next loop is this one again."""
 
 
-# None is outside a step, and `MicroBatches` is inside one.
-LoopState = None | MicroBatches | CutShort | Interrupted | Waiting
+InStep = MicroBatches | PlainStep
+# None is outside a step.
+LoopState = None | InStep | CutShort | Interrupted | Waiting
 
 
 class Loop:
@@ -71,6 +75,12 @@ class Loop:
             raise self.state.error
 
     def steps(self, request: LoopRequest) -> Generator[Step, None, None]:
+        return self.iterate(request, self._train)
+
+    def iterate(
+        self, request: LoopRequest, train: Callable[[Feed], Generator[Item, None, None]]
+    ) -> Generator[Item, None, None]:
+        """Enter a loop, and yield what `train` does if it has steps to take."""
         self.raise_if_interrupted()
         if isinstance(self.state, CutShort):
             if self.state.how is Leaving.UNKNOWN:
@@ -85,7 +95,7 @@ class Loop:
             feed = enter_loop(self._parts, request, self._dataset(), is_again=is_again)
             self._remember_dataset(request)
             if feed is not None:
-                yield from self._train(feed)
+                yield from train(feed)
                 self._signals.raise_if_received()
         except Exception as error:  # If the script catches it, the run is still not finished.
             self.state = Interrupted(error)
@@ -107,9 +117,7 @@ class Loop:
         first_steps: list[weakref.ref[Step]] = []
         # A signal that arrives in this block waits for the end of the step.
         with self._signals.deferred(), contextlib.closing(feed):
-            has_ended = self._carry_out(self._coordinator.before_loop(), feed, before_loop=True)
-            feed.watch_dataset()
-            self._coordinator.begin_timing()
+            has_ended = self.begin_training(feed)
             while not has_ended:
                 index = position.step
                 if not feed.is_from_arrays:
@@ -123,22 +131,46 @@ class Loop:
                         probe.before(index)
                     yield Step(step) if watch is None else _noted(Step(step), first_steps)
                 except GeneratorExit:
-                    self._leave(step)
+                    self.leave(step)
                     raise
-                self.state = None
                 if watch is not None:
                     self._refuse_collecting(step, first_steps)
-                step.finish()
-                if probe is not None:
-                    probe.after(index, feed)
-                position.end_step()
-                context.watchdog.note_progress()
-                checker.end_step(feed)
-                if (decision := self._coordinator.after_step()) is not None:
-                    has_ended = self._carry_out(decision, feed)
-                if watch is not None:
-                    checker.raise_if_refused()
-                feed.progress.redraw(position.step)
+                has_ended = self.end_step(step)
+
+    def begin_training(self, feed: Feed) -> bool:
+        """The sync point before a loop's first step. Return whether the loop has already ended."""
+        has_ended = self._carry_out(self._coordinator.before_loop(), feed, before_loop=True)
+        feed.watch_dataset()
+        self._coordinator.begin_timing()
+        return has_ended
+
+    def enter_step(self, step: InStep) -> None:
+        """Begin a step, or hand the one that has begun over to another feed."""
+        self.state = step
+        self._position.begin_step()
+
+    def end_step(self, step: InStep, before_sync: Callable[[], None] | None = None) -> bool:
+        """The script has asked for what follows the step. Return whether the loop has ended."""
+        self.state, feed, checker, has_ended = None, step.feed, self._checker, False
+        step.finish()
+        if (probe := self._parts.probe) is not None:
+            probe.after(step.index, feed)
+        self._position.end_step()
+        self._context.watchdog.note_progress()
+        is_early = checker.end_step(feed)
+        if before_sync is not None:
+            before_sync()
+        if (decision := self._coordinator.after_step()) is not None:
+            has_ended = self._carry_out(decision, feed)
+        if is_early:
+            checker.raise_if_refused()
+        feed.progress.redraw(self._position.step)
+        return has_ended
+
+    def interrupt(self, error: BaseException) -> None:
+        """Even if the script catches the error, the run raises it again at its next call."""
+        if not isinstance(self.state, Waiting):
+            self.state = Interrupted(error)
 
     def _refuse_collecting(self, step: MicroBatches, first_steps: list[weakref.ref[Step]]) -> None:
         """The script still holds all of three steps, and has done nothing in the third."""
@@ -161,7 +193,7 @@ class Loop:
             raise self.state.error
         return decision.ends_loop
 
-    def _leave(self, step: MicroBatches) -> None:
+    def leave(self, step: InStep, before_sync: Callable[[], None] | None = None) -> None:
         """The script has dropped the loop's iterator, by `break` or by an exception.
 
         Python ignores errors from a generator that is being closed, so they are kept for later.
@@ -169,7 +201,7 @@ class Loop:
         self.state = None
         try:
             if (how := leaving.how(thorough=True)) is Leaving.ON_PURPOSE:
-                self._break(step)
+                self._break(step, before_sync)
             else:
                 self.state = CutShort(step.index, step.feed, how)
         except BaseException as error:
@@ -179,7 +211,7 @@ class Loop:
         self._position.end_step(finished=False)
         self._seed_after_loop()
 
-    def _break(self, step: MicroBatches) -> None:
+    def _break(self, step: InStep, before_sync: Callable[[], None] | None) -> None:
         if step.is_in_pass:
             raise OnwardError(
                 f"The loop was left inside the micro-batch loop of step {step.index}, so that "
@@ -191,11 +223,13 @@ class Loop:
             step.finish()
         self._position.end_step(finished=counts)
         self._checker.leave_step(on_purpose=True)
+        if before_sync is not None:
+            before_sync()
         self._carry_out(self._coordinator.after_break(step.index), step.feed)
         self._signals.raise_if_received()
 
     def _seed_after_loop(self) -> None:
-        self._context.seeder(f"after-loop/{self._position.loops_entered}")
+        self._context.seed_outside_loop(f"after-loop/{self._position.loops_entered}")
 
 
 def _noted(step: Step, references: list[weakref.ref[Step]]) -> Step:

@@ -1,15 +1,27 @@
 """Everything between the script's call of `run.steps` and the loop's first step."""
 
 import contextlib
+import logging
 from typing import Any
 
-from onward.checkpoints.manifest import LoopPlan
+from onward.checkpoints.manifest import ENDLESS, LoopPlan
 from onward.data.loader import Loader, reader_of
 from onward.dist import collectives, world
+from onward.errors import OnwardError
+from onward.run import loader_states
 from onward.run.feed import Feed
 from onward.run.parts import Parts
-from onward.run.plan import LoopRequest, plan_loop
+from onward.run.plan import LoopRequest, check_loaders_are_unchanged, plan_epochs, plan_loop
 from onward.run.resume import LoopRole, Mode
+
+logger = logging.getLogger("onward")
+
+_MANY_LOOPS = 2  # Before the one at which a script is told of `run.epochs`.
+_RANKS_ARE_FIXED = (
+    "The run has trained on {} ranks, and now has {}. Each rank read its own DataLoader, whose "
+    "batches depend on the number of ranks. Use as many as before. A run that may change that "
+    "number needs an `onward.Loader`."
+)
 
 
 def enter_loop(
@@ -20,6 +32,10 @@ def enter_loop(
     parts.context.seeder.find_frameworks()
     number = position.enter_loop(is_again=is_again)
     parts.streams.track(request.loader)
+    parts.writer.forget_final()
+    if request.by_epochs:
+        parts.loader_states.find(parts.untracked.survey())
+        parts.tracked.add(loader_states.TRACKED_AS, parts.loader_states)
     stored = position.loops[number] if number < len(position.loops) else None
     if number and stored is not None:
         # Drop save and stop requests from code that is being rerun. The first attempt already
@@ -32,9 +48,25 @@ def enter_loop(
     if role is LoopRole.TRAIN:
         plan = _plan(parts, request, stored, previous_dataset)
         feed = Feed(parts.context, request.loader, plan, position.step)
+        if plan.is_within_epoch and is_again:
+            raise OnwardError(
+                "The loop was interrupted within an epoch, and is saved. To go on with that epoch, "
+                "run the cells again from `onward.start`."
+            )
+        if plan.is_within_epoch:  # The script arrives when its pass begins.
+            parts.resume.go_to_start_of_epoch()
+            parts.checker.after_restore(feed, parts.resume.pending)
+            position.set_plan(plan)
+            return feed
+        if stored is None and number == _MANY_LOOPS and world.is_main():
+            _advise_epochs(position.loops, plan)
         with contextlib.ExitStack() as unless_training:
             unless_training.callback(feed.close)
-            _prepare(parts, feed)
+            arrive(parts, feed)
+            position.set_plan(plan)
+            parts.attempt.record_total_steps(
+                None if plan.total == ENDLESS else max(plan.total, position.step)
+            )
             if plan.end is None:
                 unless_training.pop_all()
                 return feed
@@ -49,9 +81,21 @@ def _plan(
     context, position, best = parts.context, parts.context.position, parts.writer.best
     saved = parts.resume.pending.manifest if parts.resume.pending else None
     gathers = bool(saved and saved.checks and saved.checks.gathers)
+    previous = position.loops[position.loops_entered - 2] if position.loops_entered > 1 else None
+    if request.by_epochs:
+        plan = plan_epochs(
+            request, previous, stored, step=position.step, best_step=best.step if best else None
+        )
+        if saved is not None and stored is not None and (epochs := plan.epochs):
+            if epochs.ranks_are_fixed and saved.ranks != world.world_size() and plan.end is None:
+                raise OnwardError(_RANKS_ARE_FIXED.format(saved.ranks, world.world_size()))
+            if plan.end is None or saved.ranks == world.world_size():
+                data = parts.loader_states.data
+                collectives.decided_by_main(lambda: check_loaders_are_unchanged(epochs, data))
+        return plan
     plan = plan_loop(
         request,
-        position.loops[position.loops_entered - 2] if position.loops_entered > 1 else None,
+        previous,
         stored,
         step=position.step,
         best_step=best.step if best else None,
@@ -63,19 +107,35 @@ def _plan(
     return plan if parts.probe is None else parts.probe.adjusted(plan)
 
 
-def _prepare(parts: Parts, feed: Feed) -> None:
-    context, position, checkpoint = parts.context, parts.context.position, parts.resume.pending
+def _advise_epochs(earlier: list[LoopPlan], plan: LoopPlan) -> None:
+    """Tell a script that makes a loop for each epoch what that costs."""
+
+    def is_one_epoch(loop: LoopPlan) -> bool:
+        if loop.epochs:
+            return loop.epochs.total == loop.first_epoch + 1
+        return loop.total - loop.start == loop.per_epoch
+
+    if all(map(is_one_epoch, (*earlier, plan))):
+        logger.warning(
+            "The script makes one loop for each epoch. So every epoch's checkpoint is kept, and a "
+            "resume runs the code between all of them again. Write `for epoch in run.epochs(n):` "
+            "around `run.batches(loader)` or `run.steps(loader)`."
+        )
+
+
+def arrive(parts: Parts, feed: Feed, *, within_epoch: bool = False) -> None:
+    """Make all ready for the next step of `feed`. This ends any catching up."""
+    context, checkpoint = parts.context, parts.resume.pending
     parts.checker.before_restore(feed, checkpoint)
     parts.resume.arrive()
-    parts.checker.after_restore(feed, checkpoint)
+    if not within_epoch:
+        parts.checker.after_restore(feed, checkpoint)
     # Everything that could refuse this launch has passed, so the run may now be changed.
     parts.attempt.accept_changes()
     if checkpoint is not None:
         context.entries.drain()  # The file already has what was logged while catching up.
         parts.reporter.open_at(checkpoint.manifest.metrics, warn_if_short=parts.probe is None)
     parts.committer.flush_outside_loop(catching_up=False)
-    position.set_plan(feed.plan)
-    parts.attempt.record_total_steps(max(feed.plan.total, position.step))
 
 
 def _pass_over_stream(parts: Parts, loader: Loader | None, skipped: LoopPlan) -> None:

@@ -11,6 +11,7 @@ from onward.run.checks.untracked_state import UntrackedState
 from onward.run.committer import Committer
 from onward.run.context import Context
 from onward.run.coordinator import Coordinator
+from onward.run.loader_states import LoaderStates
 from onward.run.probe import Probe
 from onward.run.reporter import Reporter
 from onward.run.resume import Resume
@@ -28,6 +29,7 @@ class Parts:
     context: Context
     resume: Resume
     streams: Streams
+    loader_states: LoaderStates
     reporter: Reporter
     untracked: UntrackedState
     checker: Checker

@@ -4,7 +4,9 @@ import contextlib
 import operator
 from typing import Any, NamedTuple
 
-from onward.checkpoints.manifest import LoopPlan
+import msgspec
+
+from onward.checkpoints.manifest import ENDLESS, EpochPosition, LoopPlan
 from onward.config.settings import spelt
 from onward.data import split
 from onward.data.fingerprint import fingerprint, same_data
@@ -35,6 +37,13 @@ class LoopRequest(NamedTuple):
     loader: Loader | None
     steps: int | None
     epochs: int | None
+    by_epochs: bool = False  # Whether it is `run.epochs`. With None for `epochs`, one more epoch.
+
+
+def epochs_request(epochs: Any) -> LoopRequest:
+    if epochs is None:
+        raise OnwardError("Tell `run.epochs` the number of epochs.")
+    return LoopRequest(None, None, _whole_number("n", epochs), by_epochs=True)
 
 
 def loop_request(loader: Any, steps: Any, epochs: Any) -> LoopRequest:
@@ -97,6 +106,8 @@ def plan_loop(
         previous_dataset: The dataset of the loop before this one, if the script still has it.
         one_per_rank: Whether a change of ranks is to give each rank a single micro-batch.
     """
+    if stored is not None and stored.epochs:
+        raise _other_kind_of_loop("epochs")
     loader = request.loader
     data, per_epoch = (
         _data_of(loader),
@@ -133,6 +144,93 @@ def plan_loop(
     )
 
 
+def plan_epochs(
+    request: LoopRequest,
+    previous: LoopPlan | None,
+    stored: LoopPlan | None,
+    *,
+    step: int,
+    best_step: int | None,
+) -> LoopPlan:
+    """Plan a call of `run.epochs`. The arguments are those of `plan_loop`."""
+    start, first = (
+        (previous.end or 0) if previous else 0,
+        _first_epoch_and_offset(previous, False, 0)[0],
+    )
+    total = first + 1 if request.epochs is None else request.epochs
+    if previous is not None and total <= first:
+        raise _total_is_too_low(request, start, first)
+    ranks = [1] * world.world_size()
+    if stored is None:
+        epochs = EpochPosition(total, first, start, has_start=True)
+        end = None if total > first else step
+        return LoopPlan(start, ENDLESS, first, {}, [], 0, 0, ranks, end, best_step, epochs)
+    if not stored.epochs:
+        raise _other_kind_of_loop("steps")
+    has_ended = (
+        stored.end is not None and stored.epochs.total == total
+    ) or total <= stored.epochs.done
+    passes = [] if has_ended else stored.epochs.passes
+    # A checkpoint between two epochs is itself the start of the next.
+    has_start = stored.epochs.has_start or not passes
+    epochs = msgspec.structs.replace(stored.epochs, total=total, passes=passes, has_start=has_start)
+    changed = {"total": step, "end": step} if has_ended else {"total": ENDLESS, "end": None}
+    return msgspec.structs.replace(stored, epochs=epochs, micro_batches=ranks, **changed)
+
+
+def plan_pass(
+    loader: Loader | None, loop: LoopPlan, start: int, length: int | None, *, exact: bool
+) -> LoopPlan:
+    """Plan a pass in the current epoch of `loop`. `loader` is None for the script's own."""
+    assert loop.epochs
+    total, epoch = ENDLESS if length is None else start + length, loop.epochs.done
+    plan = msgspec.structs.replace(loop, start=start, total=total, first_epoch=epoch)
+    if loader is None:
+        return plan
+    data, per_epoch = _data_of(loader), len(loader)
+    _check_ranks_agree(data, fingerprint(loader.dataset) if world.is_distributed() else [])
+    sizes, offset = _micro_batches(loader, None, exact), epoch * per_epoch - start
+    return msgspec.structs.replace(
+        plan, data=data, offset=offset, per_epoch=per_epoch, micro_batches=sizes
+    )
+
+
+def check_loaders_are_unchanged(stored: EpochPosition, now: dict[str, list[Any]]) -> None:
+    """Both have each loader's length, batch size, checksum of labels and fingerprint, by name."""
+    for name in stored.data.keys() & now.keys():
+        before, after = stored.data[name], now[name]
+        for what, old, new in zip((_SAMPLES, _BATCH_SIZE), before, after, strict=False):
+            if old != new:
+                raise _data_has_changed(f"{_IN_MESSAGES[what]} of `{name}`", old, new)
+        if before[2] != after[2] or not same_data(before[3], after[3]):
+            raise _data_is_other(f"The data of `{name}`")
+
+
+def _other_kind_of_loop(was: str) -> OnwardError:
+    return OnwardError(
+        f"This loop was `run.{was}` when the checkpoint was taken, and is of the other kind now. "
+        f"{_way_out()}"
+    )
+
+
+def _way_out() -> str:
+    return (
+        "Put it back, or start a new run from these weights "
+        f"with {spelt('fresh')} or {spelt('name')}, and {spelt('weights')}."
+    )
+
+
+def _data_has_changed(what: str, before: Any, now: Any) -> OnwardError:
+    return OnwardError(
+        f"{what} was {before} and is now {now}, so the steps would no longer hold the same "
+        f"samples. {_way_out()}"
+    )
+
+
+def _data_is_other(what: str) -> OnwardError:
+    return OnwardError(f"{what} is not that of the last attempt. {_SPLIT_ADVICE} {_way_out()}")
+
+
 def _data_of(loader: Loader | None) -> dict[str, Any]:
     if loader is None:
         return {}
@@ -162,6 +260,8 @@ def _first_epoch_and_offset(
     if previous is None:
         return 0, 0
     start = previous.end or 0
+    if previous.epochs:
+        return previous.epochs.done, previous.epochs.done * per_epoch - start
     epochs_begun = previous.per_epoch and previous.epoch_of(start + previous.per_epoch - 1)
     epoch = epochs_begun or previous.first_epoch
     return epoch, previous.offset if goes_on else epoch * per_epoch - start
@@ -193,20 +293,11 @@ def _check_ranks_agree(data: dict[str, Any], of_dataset: list[Any]) -> None:
 
 
 def _check_data_is_unchanged(stored: LoopPlan, data: dict[str, Any], of_dataset: list[Any]) -> None:
-    way_out = (
-        "Put it back, or start a new run from these weights "
-        f"with {spelt('fresh')} or {spelt('name')}, and {spelt('weights')}."
-    )
     for key in {**stored.data, **data}:
         if stored.data.get(key) != data.get(key):
-            raise OnwardError(
-                f"{_IN_MESSAGES[key]} was {stored.data.get(key)} and is now {data.get(key)}, so "
-                f"the steps would no longer hold the same samples. {way_out}"
-            )
+            raise _data_has_changed(_IN_MESSAGES[key], stored.data.get(key), data.get(key))
     if not same_data(stored.fingerprint, of_dataset):
-        raise OnwardError(
-            f"The training data is not that of the last attempt. {_SPLIT_ADVICE} {way_out}"
-        )
+        raise _data_is_other("The training data")
 
 
 def _micro_batches(loader: Loader | None, before: list[int] | None, exact: bool) -> list[int]:

@@ -1,5 +1,7 @@
 """`Position`: how far the run has come. Only the loop advances it."""
 
+from typing import Any
+
 import msgspec
 
 from onward.checkpoints.manifest import LoopPlan, Manifest
@@ -33,6 +35,19 @@ class Position:
         self.loops[self.loops_entered - 1 :] = [plan]
         if plan.end is None:
             self.stopped = None
+
+    def update_epochs(self, **fields: Any) -> None:
+        """Change fields of the latest loop's `EpochPosition`."""
+        assert self.plan.epochs
+        epochs = msgspec.structs.replace(self.plan.epochs, **fields)
+        self.loops[-1] = msgspec.structs.replace(self.plan, epochs=epochs)
+
+    def set_total(self, total: int) -> None:
+        self.loops[-1] = msgspec.structs.replace(self.plan, total=total)
+
+    def go_to(self, step: int) -> None:
+        """Stand where so many steps are finished, as when a resume runs part of an epoch again."""
+        self.step = step
 
     def begin_step(self) -> None:
         self._is_in_step = True

@@ -54,9 +54,10 @@ class Resume:
         checks = checkpoint.manifest.checks if checkpoint else None
         self._may_track_more = has_findings or bool(checks and checks.counters)
         self._settings, self._position, self._tracked = settings, position, tracked
+        self._first_weights = InitialWeights(weights)
         # Where tracked objects get their state from. It is None once the script has reached the
         # checkpoint's loop or, in a new run, its first loop.
-        self._source: Checkpoint | InitialWeights | None = checkpoint or InitialWeights(weights)
+        self._source: Checkpoint | InitialWeights | None = checkpoint or self._first_weights
         self._skipped_to: int | None = None  # The step at which the last skipped loop ended.
 
     @property
@@ -103,6 +104,9 @@ class Resume:
             )
         if self._skipped_to is not None:
             return  # The code between two loops must see what it saw the first time.
+        if checkpoint.manifest.loops[0].is_within_first_epoch and self.mode is Mode.CATCHING_UP:
+            self._first_weights.give_to(self._tracked.objects[name])  # The epoch begins on those.
+            return
         # The object may get its final shape only in a later loop, or gain parameter groups.
         may_not_fit = len(checkpoint.manifest.loops) > 1 or name in checkpoint.manifest.groups
         with contextlib.suppress(*([CheckpointError] if may_not_fit else [])):
@@ -140,6 +144,16 @@ class Resume:
         if (loops := len(at_end.manifest.loops)) > number:
             self._tracked.restore_all(at_end, strict=loops == number + 1)
 
+    def go_to_start_of_epoch(self) -> None:
+        """The checkpoint is from within an epoch. Restore the state with which that one began."""
+        latest = self.pending
+        assert latest is not None
+        plan = latest.manifest.loops[-1]
+        if plan.epochs and not plan.is_within_first_epoch:
+            self._skipped_to = step = plan.epochs.start if plan.epochs.has_start else latest.step
+            at_start = collectives.decided_by_main(lambda: self._checkpoint_of(step, latest))
+            self._tracked.restore_all(at_start, strict=False)
+
     def _checkpoint_of(self, step: int, latest: Checkpoint) -> Checkpoint:
         if step == latest.step:
             return latest
@@ -148,8 +162,8 @@ class Resume:
             checkpoint.verify()
         except DamageError as error:
             problem = (
-                f"{error} It was the end of a loop. Without it, the code after that loop sees the "
-                f"state of step {latest.step}, and saves that state in any file that it writes."
+                f"{error} It was the end of a loop or an epoch. Without it, the code after that "
+                f"sees the state of step {latest.step}, and saves that in any file that it writes."
             )
             if not self._settings.resume:
                 way_out = f"Put it back, or accept that with {spelt('resume')}."

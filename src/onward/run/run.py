@@ -3,36 +3,41 @@
 import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from onward import backends
 from onward.data.loader import Loader
 from onward.dist import world
+from onward.dist.joined import joined
+from onward.dist.plain_backward import give_no_sync
 from onward.errors import OnwardError
 from onward.metrics.images import write_image
 from onward.metrics.log import Log
+from onward.run import passes
 from onward.run.ending import Ending, RunState
+from onward.run.epochs import Epochs
 from onward.run.evaluation import Evaluation
 from onward.run.evaluator import Evaluator
-from onward.run.loop import COLLECTED, Loop
+from onward.run.loop import COLLECTED, InStep, Loop
 from onward.run.micro_batches import MicroBatches
 from onward.run.parts import Parts
-from onward.run.plan import loop_request
+from onward.run.plan import epochs_request, loop_request
 from onward.run.resume import Mode
 from onward.run.step import Step
 
 Model = TypeVar("Model")
+Item = TypeVar("Item")
 
 
-class _Steps:
+class _Iterable(Generic[Item]):
     """Gives a `for` a generator that nothing else holds, so that `break` closes it at once."""
 
-    def __init__(self, begin: Callable[[], Generator[Step, None, None]]) -> None:
+    def __init__(self, begin: Callable[[], Generator[Item, None, None]]) -> None:
         self._begin = begin
-        self._begun: Generator[Step, None, None] | None = None
+        self._begun: Generator[Item, None, None] | None = None
         self._is_iterated = False
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[Item]:
         begun, self._begun, self._is_iterated = self._begun, None, True
         return begun or self._begin()
 
@@ -42,9 +47,20 @@ class _Steps:
             raise OnwardError(COLLECTED)
         return NotImplemented  # type: ignore[no-any-return]
 
-    def __next__(self) -> Step:
+    def __next__(self) -> Item:
         self._begun = self._begun or self._begin()
         return next(self._begun)
+
+
+class _Pass(_Iterable[Any]):
+    """It has the length of its loader, on a resume too."""
+
+    def __init__(self, begin: Callable[[], Generator[Any, None, None]], loader: Any) -> None:
+        super().__init__(begin)
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
 
 
 class Run:
@@ -77,7 +93,14 @@ class Run:
     """
 
     def __init__(
-        self, config: Any, log: Log, parts: Parts, loop: Loop, evaluator: Evaluator, ending: Ending
+        self,
+        config: Any,
+        log: Log,
+        parts: Parts,
+        loop: Loop,
+        epochs: Epochs,
+        evaluator: Evaluator,
+        ending: Ending,
     ) -> None:
         self.config = config
         self.dir: Path = parts.attempt.folder
@@ -86,7 +109,7 @@ class Run:
         self.resumed: bool = parts.resume.pending is not None
         self.log = log
         self._parts, self._loop, self._evaluator, self._ending = parts, loop, evaluator, ending
-        self._track_calls = 0
+        self._epochs, self._track_calls = epochs, 0
 
     def _check_open(self) -> None:
         if self._ending.state is RunState.CLOSED:
@@ -95,7 +118,7 @@ class Run:
 
     def _check_outside_loop(self, method: str) -> None:
         self._check_open()
-        if isinstance(self._loop.state, MicroBatches):
+        if isinstance(self._loop.state, InStep):
             raise OnwardError(
                 f"`run.{method}` was called inside the loop, in a step that a resume may skip. "
                 "Call it before the loop, or between two loops. If the script has left the loop, "
@@ -112,7 +135,8 @@ class Run:
                 itself, and for ranks that differ on purpose.
 
         Returns:
-            The same model. Nothing wraps it.
+            The same model. Nothing wraps it. Like DDP, it has `no_sync()`, a block in which a plain
+            `backward` only accumulates this rank's gradients.
         """
         self._check_outside_loop("parallel")
         context, backend = self._parts.context, backends.owner_of_model(model, "run.parallel")
@@ -124,6 +148,7 @@ class Run:
         if not backend.sync.is_sharded(model):
             backend.devices.place(model, self.device)
         context.replicas.add(model, sync=sync)
+        give_no_sync(model)
         return model
 
     def track(self, **objects: Any) -> None:
@@ -133,8 +158,8 @@ class Run:
 
         Args:
             **objects: Each object under the name of its file. It may be anything with a
-                `state_dict`, a tensor, a generator, or a dict or list of those and of plain values.
-                All are restored in place.
+                `state_dict`, a tensor, a generator, an object that is written in Python, or a dict
+                or list of those and of plain values. All are restored in place.
 
         Raises:
             CheckpointError: An object cannot be stored without pickle, or does not fit the
@@ -144,9 +169,8 @@ class Run:
         self._parts.resume.track(objects)
         self._parts.untracked.note_tracked(objects)
         self._track_calls += 1
-        seeder = self._parts.context.seeder
-        seeder.find_frameworks()
-        seeder(f"track/{self._track_calls}")
+        self._parts.context.seeder.find_frameworks()
+        self._parts.context.seed_outside_loop(f"track/{self._track_calls}")
 
     def ignore(self, *objects: Any) -> None:
         """Say that objects do not affect the result, or that the script restores them itself.
@@ -174,7 +198,8 @@ class Run:
         """Iterate over the steps that are still to do.
 
         A step is finished when the loop asks for the next one, and checkpoints are taken only then.
-        A `break`, on all ranks, ends the loop for good.
+        A `break`, on all ranks, ends the loop for good. Within `epochs`, give only the loader: that
+        is one pass, and `break` ends only the pass.
 
         Args:
             loader: The data. Without it, each rank has one micro-batch, which is None.
@@ -185,24 +210,119 @@ class Run:
         Returns:
             An iterator of `Step` objects.
         """
+        self._check_open()
+        if self._epochs.is_in_epoch:
+            checked = passes.loader_for_steps(loader, steps, epochs)
+            return _Pass(lambda: self._epochs.one_pass(checked, as_steps=True), loader)
         self._check_outside_loop("steps")
         request = loop_request(loader, steps, epochs)
+        return _Iterable(lambda: self._begin(self._loop.steps(request)))
 
-        def begin() -> Generator[Step, None, None]:
-            self._evaluator.end_workers()
-            self._ending.watch(iterator := self._loop.steps(request))
-            return iterator
+    def _begin(self, loop: Generator[Item, None, None]) -> Generator[Item, None, None]:
+        self._evaluator.end_workers()
+        self._ending.watch(loop)
+        return loop
 
-        return _Steps(begin)
+    def epochs(self, n: int) -> Iterator[int]:
+        """Iterate over the numbers of the epochs that are still to do, from the one in progress.
 
-    def evaluate(self, name: str, loader: Loader) -> Evaluation:
+        An epoch may hold any number of passes of `batches` or `steps`. One that holds none is a
+        single step. Anywhere in an epoch, a plain `backward` is averaged over the ranks. A `break`,
+        on all ranks, ends the loop for good.
+
+        Args:
+            n: The number of epochs that the run will have finished when this loop is done. It
+                includes the epochs of earlier loops.
+
+        Returns:
+            An iterator of the epochs' numbers, which count from 0.
+
+        Examples:
+            >>> import onward, torch
+            >>> loader = torch.utils.data.DataLoader(torch.arange(4), batch_size=2)
+            >>> def train(**settings):
+            ...     with onward.start(dir="example", framework="torch", **settings) as run:
+            ...         return [
+            ...             (epoch, i, batch.tolist())
+            ...             for epoch in run.epochs(2)
+            ...             for i, batch in run.batches(loader)
+            ...         ]
+            >>> train(stop_at=1)
+            Traceback (most recent call last):
+            onward.dist.signals.Paused: 75
+            >>> train()
+            [(0, 1, [2, 3]), (1, 0, [0, 1]), (1, 1, [2, 3])]
+        """
+        self._check_outside_loop("epochs")
+        request = epochs_request(n)
+        return _Iterable(lambda: self._begin(self._epochs.numbers(request)))
+
+    def batches(self, loader: Any) -> Iterator[tuple[int, Any]]:
+        """Make one pass over a loader, in which each batch is a step. `break` ends only the pass.
+
+        Args:
+            loader: A torch or Paddle `DataLoader`, whose batches this rank gets as they are, or a
+                `Loader`, whose global batches the ranks share out.
+
+        Returns:
+            An iterator of each batch's number and the batch, as from `enumerate`. After a resume in
+            the middle of the pass, the numbers go on from there. It has the loader's length.
+
+        Raises:
+            OnwardError: Gradients are off, or the ranks get the same batches or unequal numbers.
+        """
+        self._check_open()
+        checked = passes.loader_for_batches(loader, self._parts.context)
+        if self._epochs.is_in_epoch:
+            return _Pass(lambda: self._epochs.one_pass(checked, as_steps=False), loader)
+        self._check_outside_loop("batches")
+        return _Pass(lambda: self._begin(self._epochs.lone_pass(checked)), loader)
+
+    def gather(self, x: Any) -> Any:
+        """Join a tensor from all ranks along its first axis, with gradients.
+
+        A loss of the result, such as a contrastive one, gives the gradient that one process would
+        compute on the whole batch. All ranks must call, and all must call `backward`.
+
+        Args:
+            x: This rank's part. The ranks' lengths may differ.
+
+        Returns:
+            The parts of all ranks, in their order. On a single rank, `x` itself.
+
+        Raises:
+            OnwardError: A rank has more than one micro-batch, or this is an evaluation.
+        """
+        self._check_open()
+        context, step = self._parts.context, self._loop.state
+        if context.backend is None or not context.backend.tensors.is_tensor(x) or not len(x.shape):
+            raise OnwardError("`run.gather` takes a tensor with an axis. See `onward.dist.gather`.")
+        is_evaluating = bool(context.plain_backward and context.plain_backward.is_evaluating)
+        if is_evaluating:
+            raise OnwardError(
+                "`run.gather` was called in an evaluation, where the ranks have unequal numbers of "
+                "batches. Use `evaluation.collect`."
+            )
+        if (
+            isinstance(step, MicroBatches)
+            and step.is_in_pass
+            and len(step.feed.plan.micro_batches) > world.world_size()
+        ):
+            raise OnwardError(
+                "`run.gather` would join only one micro-batch of each rank, and not the whole "
+                "batch. Leave out `micro_batch_size`, or use more ranks."
+            )
+        return joined(x, context.backend) if world.is_distributed() else x
+
+    def evaluate(self, name: str, loader: Any) -> Evaluation:
         """Go through each sample once, in eval mode and without gradients.
 
         Training then goes on exactly as if there had been no evaluation.
 
         Args:
             name: The prefix of what the evaluation logs: `loss` is stored as `NAME/loss`.
-            loader: The data. The ranks share it out, whatever `shuffle` and `drop_last` say.
+            loader: A `Loader` or a `DataLoader`. The ranks share its samples out, whatever
+                `shuffle`, `drop_last` and a distributed sampler say.
 
         Returns:
             An `Evaluation`, to use in a `with` block.
@@ -227,9 +347,13 @@ class Run:
     def save(self) -> None:
         """Take a checkpoint at the end of this step.
 
-        If only some ranks call, the checkpoint is taken within a few steps.
+        If only some ranks call, the checkpoint is taken within a few steps. After the last loop, it
+        stores the tracked objects as they are now, as the run's result.
         """
         self._parts.coordinator.request_save()
+        is_after_loop = self._loop.state is None and self._parts.resume.mode is Mode.TRAINING
+        if is_after_loop and self._ending.state is RunState.OPEN:
+            self._parts.writer.note_final()
 
     def stop(self, reason: str = "the script asked to") -> None:
         """End training at the end of this step or, if only some ranks call, within a few steps.

@@ -25,10 +25,12 @@ from onward.config.settings import Settings, StartSettings, combine_settings
 from onward.data import split
 from onward.dist import collectives, world
 from onward.dist.exact import ExactReplicas
+from onward.dist.plain_backward import PlainBackward
 from onward.dist.replicas import Replicas
-from onward.dist.seeding import Seeder, generators_kept
+from onward.dist.seeding import ScriptsSeed, Seeder, generators_kept
 from onward.dist.shared_store import SharedStore
 from onward.dist.signals import Signals
+from onward.dist.tally import Tally
 from onward.dist.watchdog import Watchdog
 from onward.errors import OnwardError, if_uncaught
 from onward.metrics.entries import EntryBuffer
@@ -46,7 +48,9 @@ from onward.run.committer import Committer
 from onward.run.context import Context
 from onward.run.coordinator import Coordinator
 from onward.run.ending import Ending
+from onward.run.epochs import Epochs
 from onward.run.evaluator import Evaluator
+from onward.run.loader_states import LoaderStates
 from onward.run.loop import Loop
 from onward.run.opening import OpenFolder, open_folder
 from onward.run.parts import Parts
@@ -136,8 +140,8 @@ def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) 
         raise unwritable(folder.path, error, evaluating=folder.is_read_only) from error
 
     loop = Loop(parts)
-    evaluator = Evaluator(parts, loop)
-    parts.context.seeder("start")
+    epochs, evaluator = Epochs(parts, loop), Evaluator(parts, loop)
+    parts.context.seed_outside_loop("start")
     if config is None or (isinstance(config, Mapping) and not isinstance(config, Config)):
         config = Config(config)
     ending = Ending(parts, loop, evaluator, invocation, cleanup)
@@ -146,7 +150,7 @@ def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) 
             close=ending.give_way, last_visible_step=parts.resume.last_visible_step
         )
     )
-    return Run(config, Log(parts.context.entries, metrics), parts, loop, evaluator, ending)
+    return Run(config, Log(parts.context.entries, metrics), parts, loop, epochs, evaluator, ending)
 
 
 def _assemble(
@@ -183,6 +187,10 @@ def _assemble(
         if position.current_step() > position.step:
             writer.note_scored(position.current_step(), None)
 
+    plain_backward = None
+    if backend and replicas and store:
+        tally = cleanup.enter_context(contextlib.closing(Tally(store, watchdog.give_up)))
+        plain_backward = PlainBackward(backend, replicas, tally)
     score = (writer.rule.name, note_scored) if writer.rule else None
     context = Context(
         settings=settings,
@@ -200,8 +208,13 @@ def _assemble(
             attempt, history.findings, position.current_step, secrets.scrub, history.first_format
         ),
         recorder=Recorder(),
+        plain_backward=plain_backward,
+        scripts_seed=ScriptsSeed(),
     )
-    weights = sources.weights_at(folder.weights) if folder.weights and not checkpoint else None
+    starts_anew = manifest is None or (
+        manifest.loops[0].is_within_first_epoch and not settings.eval_only
+    )
+    weights = sources.weights_at(folder.weights) if folder.weights and starts_anew else None
     resume = Resume(settings, position, tracked, checkpoint, weights, bool(history.findings))
     streams, reporter = Streams(resume), Reporter(metrics, attempt, manifest)
     untracked = UntrackedState(tracked, streams, context.findings)
@@ -220,6 +233,7 @@ def _assemble(
         context=context,
         resume=resume,
         streams=streams,
+        loader_states=LoaderStates(),
         reporter=reporter,
         untracked=untracked,
         checker=checker,

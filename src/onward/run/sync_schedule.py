@@ -44,6 +44,10 @@ class SyncSchedule:
     def synced(self, step: int, next_sync: int = 0) -> None:
         self._synced_step, self._synced_at, self.next_sync = step, time.monotonic(), next_sync
 
+    def bring_forward(self) -> None:
+        """Make the next step end with a sync point."""
+        self.next_sync = 0
+
     def saved(self) -> None:
         self._saved_at = time.monotonic()
 

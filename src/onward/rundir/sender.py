@@ -133,7 +133,9 @@ class Sender:
     def _send_checkpoints(
         self, local: dict[int, Manifest], stored: dict[int, Manifest | None]
     ) -> None:
-        for step in sorted(local, reverse=True):  # The newest matters most.
+        # The newest matters most, but cannot be resumed without the checkpoints that it needs.
+        needed = retention.needed_by(local[max(local)]) if local else set()
+        for step in sorted(local, key=lambda step: (step not in needed, -step)):
             if stored.get(step) != local[step]:
                 self._send_checkpoint(step, stored)
         whole = [manifest for _, manifest in sorted(stored.items()) if manifest]
@@ -160,10 +162,12 @@ class Sender:
             raise
         try:
             old, stored[step] = stored.get(step), None
-            if old is None or old.files != manifest.files:
+            there = old.files if old else {}
+            changed = [name for name, entry in manifest.files.items() if there.get(name) != entry]
+            if old is None or not there.keys().isdisjoint(changed):
                 (target / manifests.NAME).remove()
-                for name in manifest.files:
-                    (target / name).upload(held / name)
+            for name in changed:
+                (target / name).upload(held / name)
             self._claim()
             (target / manifests.NAME).upload(held / manifests.NAME)
             stored[step] = manifest

@@ -24,7 +24,8 @@ def _chosen_step(
     if not steps:
         raise CheckpointError(f"{run} has no checkpoint.")
     if which in (None, "best"):
-        best = read(steps[-1]).best
+        last = read(steps[-1])
+        best = None if which is None and last.final else last.best
         if best is None and which == "best":
             raise CheckpointError(
                 f"{run} has no best checkpoint, since no value was logged for a rule such as "

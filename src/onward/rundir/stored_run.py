@@ -84,8 +84,9 @@ class StoredRun:
         """Restore objects in place from a checkpoint. No other rank needs to call.
 
         Args:
-            step: A step's number, `"best"` or `"last"`. By default, the best if the run has one,
-                and otherwise the last. The best gives the weights as they were when they were
+            step: A step's number, `"best"` or `"last"`. By default, what `run.save()` stored after
+                the last step, or else the best, or else the last.
+                The best gives the weights as they were when they were
                 scored, and a number or `"last"` gives them as they were at the end of the step.
             **objects: The objects to restore, each under the name that it was tracked with.
 
@@ -103,14 +104,14 @@ class StoredRun:
             before = self.checkpoints
             try:
                 with checkpoint_at(self.dir, step) as checkpoint:
-                    if absent := [name for name in objects if name not in checkpoint.kinds]:
+                    if absent := [name for name in objects if name not in checkpoint.result_kinds]:
                         raise CheckpointError(
                             f"Step {checkpoint.step} has no {listed(absent)}. "
-                            f"It has {listed(checkpoint.kinds)}."
+                            f"It has {listed(checkpoint.result_kinds)}."
                         )
                     contents = {}
                     for name in objects:
-                        saved = checkpoint.as_scored(name) if step in (None, "best") else name
+                        saved = checkpoint.saved_as(name, step)
                         contents[name] = checkpoint.files_of(saved), checkpoint.extras_of(saved)
                 break
             except (DamageError, FileNotFoundError):

@@ -180,6 +180,12 @@ def broadcast_tensors(values: Sequence[Tensor], /) -> None:
     )
 
 
+def sum_tensor(x: Tensor) -> Tensor:
+    is_short = tensors.dtype(x) in ("float16", "bfloat16") and tensors.device(x) is None
+    dist.all_reduce(total := x.astype("float32") if is_short else x)  # gloo would give inf.
+    return total.astype(x.dtype) if is_short else total
+
+
 def trade_rows(rows: Tensor | None, received: Tensor, senders: Sequence[int]) -> None:
     for slot, sender in enumerate(senders):  # Paddle's gloo has no all-to-all.
         row = received[slot].clone()

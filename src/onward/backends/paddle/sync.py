@@ -1,6 +1,8 @@
 """The `Sync` protocol for Paddle."""
 
 import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import paddle
@@ -27,6 +29,28 @@ class _Wrapper:
 
     def switch_off(self) -> None:
         self._parallel.grad_need_sync = False
+
+    def is_exchanging(self) -> bool:
+        return bool(self._parallel.grad_need_sync)
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        block: AbstractContextManager[Any] = self._parallel.no_sync()
+        return block
+
+
+def gradients_are_on() -> bool:
+    return bool(paddle.is_grad_enabled())
+
+
+def on_gradient(parameter: Tensor, hook: Callable[[], None]) -> Callable[[], None]:
+    was_frozen, parameter.stop_gradient = parameter.stop_gradient, False
+    remove: Callable[[], None] = parameter.register_hook(lambda _: hook()).remove
+    parameter.stop_gradient = was_frozen
+    return remove
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    paddle.base.core.eager._add_backward_final_hook(callback)
 
 
 def wrappers(model: Any) -> list[Wrapper]:

@@ -1,5 +1,6 @@
 """The `Tensors` protocol for Paddle."""
 
+import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -81,7 +82,12 @@ def to_numpy(x: Tensor) -> Array:
     if device(x) is not None or 0 in x.shape or bits:
         array: Array = x.numpy()  # A copy, which for these types holds the bits.
         return array.view(bits) if bits else array
-    return np.from_dlpack(x.detach())
+    view = np.from_dlpack(x.detach())
+    if view.flags.writeable:
+        return view
+    # Older versions of NumPy make every such view read-only.
+    interface = {**view.__array_interface__, "data": (view.ctypes.data, False)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=view))
 
 
 def from_numpy(array: Array, dtype: str | None = None) -> Tensor:
@@ -126,7 +132,7 @@ def assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             continue
         source = source.detach().astype(target.dtype).contiguous()
         if device(target) is None and dtype(target) not in arrays.CARRIERS:
-            np.from_dlpack(target.detach())[...] = to_numpy(source)
+            to_numpy(target)[...] = to_numpy(source)
         else:
             paddle.assign(source.to(target.place), target.detach())
 
@@ -185,6 +191,10 @@ def _tensors(batch: Any) -> Any:
 
 def seeders() -> list[Callable[[int], object]]:
     return [paddle.seed]
+
+
+def last_seed() -> int:
+    return int(paddle.get_rng_state("cpu")[0].current_seed())
 
 
 def random_state() -> Any:

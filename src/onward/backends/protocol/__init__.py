@@ -6,7 +6,7 @@ in `tests/backends/` hold every backend to the promises in these docstrings.
 
 import dataclasses
 
-from onward.backends.protocol.data import Data
+from onward.backends.protocol.data import Data, LoaderParts
 from onward.backends.protocol.devices import Devices
 from onward.backends.protocol.group import Group, KeyValueStore
 from onward.backends.protocol.sync import Reducer, Sync, Wrapper
@@ -21,6 +21,7 @@ __all__ = [
     "Group",
     "KeyValueStore",
     "Kind",
+    "LoaderParts",
     "Reducer",
     "Sync",
     "Tensor",

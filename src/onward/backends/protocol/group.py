@@ -62,6 +62,9 @@ class Group(Protocol):
     def broadcast_tensors(self, tensors: Sequence[Tensor], /) -> None:
         """Give the tensors rank 0's values, on their own device. Their types may be mixed."""
 
+    def sum_tensor(self, x: Tensor) -> Tensor:
+        """The sum over the ranks of a contiguous tensor, on its own device. It may reuse `x`."""
+
     def trade_rows(self, rows: Tensor | None, received: Tensor, senders: Sequence[int]) -> None:
         """An all-to-all in which only some ranks send.
 

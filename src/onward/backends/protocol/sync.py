@@ -1,5 +1,7 @@
 """The protocols for gradient sync."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
 from onward.backends.protocol.tensors import Tensor
@@ -34,12 +36,31 @@ class Wrapper(Protocol):
     def switch_off(self) -> None:
         """Make it exchange nothing from now on, not even for a forward pass that has been made."""
 
+    def is_exchanging(self) -> bool:
+        """Whether it is on, and the script is outside its `no_sync`."""
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        """Exchange nothing for the forward passes in the block."""
+
 
 class Sync(Protocol):
     """The framework's own data parallelism."""
 
     def reached(self, loss: Tensor) -> set[int] | None:
         """The `id` of each parameter that `loss` depends on. None if the framework cannot tell."""
+
+    def gradients_are_on(self) -> bool:
+        """False under `no_grad`."""
+
+    def on_gradient(self, parameter: Tensor, hook: Callable[[], None]) -> Callable[[], None]:
+        """Call `hook` when a backward pass reaches the parameter, even if that is frozen now.
+
+        Returns:
+            A function that removes the hook.
+        """
+
+    def after_this_backward(self, callback: Callable[[], None]) -> None:
+        """From within a backward pass, ask for a call once all its gradients are there."""
 
     def wrappers(self, model: Any) -> list[Wrapper]:
         """The script's own DDP wrappers in or around the model.

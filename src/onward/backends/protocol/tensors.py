@@ -131,6 +131,9 @@ class Tensors(Protocol):
         Each takes a seed of up to 63 bits.
         """
 
+    def last_seed(self) -> int:
+        """What the host's global generator was last seeded with."""
+
     def random_state(self) -> Any:
         """The state of the global generators. Reading it does not change what they draw next."""
 

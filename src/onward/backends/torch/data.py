@@ -1,5 +1,7 @@
 """The `Data` protocol for PyTorch."""
 
+import copy
+import functools
 import multiprocessing
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -9,6 +11,50 @@ import torch
 from torch.utils import _pytree
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, _utils
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from onward.backends.protocol import LoaderParts
+
+_OPTIONS = ("prefetch_factor", "timeout", "multiprocessing_context")
+
+
+def parts_of(loader: Any) -> LoaderParts | None:
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        return None
+    is_batched = loader.batch_sampler is not None
+    return LoaderParts(
+        dataset=loader.dataset,
+        sampler=loader.batch_sampler if is_batched else loader.sampler,
+        batch_size=loader.batch_size,
+        is_batched=is_batched,
+        drop_last=loader.drop_last,
+        collate=loader.collate_fn,
+        has_default_collate=loader.collate_fn is _utils.collate.default_collate,
+        workers=loader.num_workers,
+        generator=loader.generator,
+        device=None,
+    )
+
+
+def begin_pass(loader: Any) -> None:
+    torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # The workers' seed.
+
+
+def _set_up_worker(setup: Callable[[int], None], dataset: Any, init: Any, number: int) -> None:
+    setup(number)
+    object.__setattr__(_utils.worker._worker_info, "dataset", dataset)  # It is frozen.
+    if init is not None:
+        init(number)
+
+
+def _setup_like(loader: Any, setup: Callable[[int], None]) -> Callable[[int], None]:
+    return functools.partial(_set_up_worker, setup, loader.dataset, loader.worker_init_fn)
+
+
+def iterate(loader: Any, setup: Callable[[int], None]) -> tuple[Iterator[Any], Callable[[], None]]:
+    fresh = copy.copy(loader)
+    vars(fresh).update(persistent_workers=False, worker_init_fn=_setup_like(loader, setup))
+    batches: Any = iter(fresh)
+    return batches, batches._shutdown_workers
 
 
 def columns(dataset: Any) -> tuple[torch.Tensor, ...] | None:
@@ -56,8 +102,14 @@ def workers(
     count: int,
     setup: Callable[[int], None],
     pin: bool,
+    like: Any = None,
 ) -> tuple[Iterator[Any], Callable[[], None]]:
     default = "fork" if sys.platform == "linux" else None
+    context = multiprocessing.get_start_method(allow_none=True) or default
+    options: dict[str, Any] = {"multiprocessing_context": context}
+    if like is not None:
+        options |= {name: getattr(like, name) for name in _OPTIONS if getattr(like, name)}
+        setup, pin = _setup_like(like, setup), like.pin_memory
     batches: Any = iter(
         DataLoader(
             _Jobs(load),
@@ -67,8 +119,8 @@ def workers(
             collate_fn=_pinnable if pin else _unchanged,
             pin_memory=pin and torch.cuda.is_available(),
             worker_init_fn=setup,
-            multiprocessing_context=multiprocessing.get_start_method(allow_none=True) or default,
             generator=torch.Generator(),  # Otherwise it draws a seed from the global generator.
+            **options,
         )
     )
     return batches, batches._shutdown_workers

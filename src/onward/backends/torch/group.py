@@ -135,6 +135,11 @@ def broadcast_tensors(tensors: Sequence[torch.Tensor], /) -> None:
     dist._broadcast_coalesced(dist.group.WORLD, [x.data for x in tensors], _BUCKET_BYTES, 0)
 
 
+def sum_tensor(x: torch.Tensor) -> torch.Tensor:
+    dist.all_reduce(x)
+    return x
+
+
 def trade_rows(rows: torch.Tensor | None, received: torch.Tensor, senders: Sequence[int]) -> None:
     ranks = range(dist.get_world_size())
     dist.all_to_all_single(

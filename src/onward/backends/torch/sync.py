@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import torch
@@ -69,6 +71,32 @@ class _Wrapper:
         if ddp.require_backward_grad_sync:
             ddp.reducer._reset_state()
         ddp.require_backward_grad_sync = ddp.require_forward_param_sync = ddp.static_graph = False
+
+    def is_exchanging(self) -> bool:
+        return bool(self._ddp.require_backward_grad_sync)
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        block: AbstractContextManager[Any] = self._ddp.no_sync()
+        return block
+
+
+def gradients_are_on() -> bool:
+    return torch.is_grad_enabled()
+
+
+def on_gradient(parameter: Tensor, hook: Callable[[], None]) -> Callable[[], None]:
+    if not (parameter.is_floating_point() or parameter.is_complex()):
+        return lambda: None
+    was_trainable, parameter.requires_grad = parameter.requires_grad, True
+    remove: Callable[[], None] = parameter.register_post_accumulate_grad_hook(
+        lambda _: hook()
+    ).remove
+    parameter.requires_grad = was_trainable
+    return remove
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def wrappers(model: nn.Module) -> list[Wrapper]:

@@ -254,6 +254,10 @@ def seeders() -> list[Callable[[int], object]]:
     return [seed_all if _on_device else _on_host.manual_seed]
 
 
+def last_seed() -> int:
+    return _on_host.initial_seed()
+
+
 def random_state() -> Any:
     return [(generator, generator.get_state()) for generator in _generators()]
 

@@ -14,6 +14,7 @@ from onward.checkpoints.kinds import weights_of
 from onward.checkpoints.manifest import ForChecks
 from onward.checkpoints.tracked_state import TrackedState
 from onward.dist import collectives, world
+from onward.dist.tally import UNEQUAL
 from onward.errors import OnwardError, listed
 from onward.run.attempt import Attempt
 from onward.run.checks import counters, digests, parallel, ranks, sampling
@@ -65,7 +66,8 @@ class Checker:
 
     def before_restore(self, feed: Feed, checkpoint: Checkpoint | None) -> None:
         """A loop is planned. Reading a batch again comes first, as that may disturb the state."""
-        self._feed, self._dataset = feed, DatasetCheck(feed, self._findings)
+        self.use_feed(feed)
+        assert self._dataset is not None
         self._resume_checks.begin_loop(feed)
         if checkpoint is not None:
             self._saved = checkpoint.manifest.checks
@@ -73,6 +75,10 @@ class Checker:
             self._weights_wanted = set(self._resume_checks.steps_with_weights)
             if not feed.stream:
                 self._resume_checks.reload(feed)
+
+    def use_feed(self, feed: Feed) -> None:
+        """The steps come from this feed from now on. Within epochs, each pass has its own."""
+        self._feed, self._dataset = feed, DatasetCheck(feed, self._findings)
 
     def after_restore(self, feed: Feed, checkpoint: Checkpoint | None) -> None:
         """The tracked objects are ready for the loop's next step."""
@@ -84,9 +90,9 @@ class Checker:
         self._untracked.begin_loop(survey, is_resumed=bool(checkpoint and checkpoint.step))
         self._counters.begin_loop(survey)
         self._fit.begin_loop()
-        if checkpoint is not None and self._saved is not None:
-            self._counters.report_fallen_back(self._saved.counters)
-            counters.restore_passes(survey, self._saved.passes)
+        if checkpoint is not None and (saved := checkpoint.manifest.checks) is not None:
+            self._counters.report_fallen_back(saved.counters)
+            counters.restore_passes(survey, saved.passes)
         self._loop_start, self._is_checked = self._position.step, True
         self._same_gradients = 0
 
@@ -98,17 +104,25 @@ class Checker:
     def begin_step(self, feed: Feed) -> StepWatch | None:
         self._is_checked = False
         if (taken := self._position.step - self._loop_start) < FIRST_STEPS:
-            self._watch = StepWatch(self._context, has_data=bool(feed.reader), is_first=not taken)
+            has_data = bool(feed.reader or feed.plan.epochs)
+            self._watch = StepWatch(self._context, has_data=has_data, is_first=not taken)
         return self._watch
 
-    def end_step(self, feed: Feed) -> None:
-        """The step is finished, and the position counts it."""
+    def end_step(self, feed: Feed) -> bool:
+        """The step is finished, and the position counts it. Return whether the checks have run."""
         step = self._position.step
         self._context.recorder.end_step(step, feed.samples_digest(step - 1))
         if step in self._weights_wanted:
             self._note_weights()
-        if self._watch is not None:
-            self._after_first_step(self._watch)
+        if self._watch is None:
+            return False
+        self._after_first_step(self._watch)
+        return True
+
+    def end_epoch(self) -> None:
+        """Look at what changes only once in an epoch, such as most schedulers."""
+        if not self._is_checked:
+            self._look(self._untracked.survey(), is_early=False, may_stop=False)
 
     def leave_step(self, *, on_purpose: bool) -> None:
         """The script has left the loop. Other ranks that have not are waiting for these checks."""
@@ -161,9 +175,9 @@ class Checker:
             rows[:, BATCH] = 0  # Only the last step's is taken, for a resume to load it again.
             rows[-1, BATCH] = digests.batch_digest(self._feed.gathered(int(rows[-1, STEP]) - 1))
         # What is noticed before a loop's first step waits for that step's checks, which may raise.
-        return Report(
-            rows, self._findings.take_noticed() if position.step > self._loop_start else []
-        )
+        findings = self._findings.take_noticed() if position.step > self._loop_start else []
+        plain = self._context.plain_backward
+        return Report(rows, findings, plain.tally.before_sync() if plain else 0)
 
     def _note_weights(self) -> None:
         """Rank 0's weights and norm statistics or, with no model, the tracked tensors."""
@@ -178,6 +192,10 @@ class Checker:
         """Call it before the decision is carried out. It raises if the resume has parted."""
         found = (finding for report in decision.reports for finding in report.findings)
         self._findings.record(found, may_stop=False)
+        if (plain := self._context.plain_backward) is not None:
+            plain.tally.after_sync()
+            if len({report.backward_passes for report in decision.reports}) > 1:
+                raise OnwardError(UNEQUAL)
         self._resume_checks.at_sync([each.digests for each in decision.reports], world.rank(), feed)
 
     def at_save(self) -> ForChecks:

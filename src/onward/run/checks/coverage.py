@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from onward import backends, object_graph
+from onward.checkpoints.attributes import attributes_of, is_plain_object
 from onward.checkpoints.kinds import identity_of, kind_of, state_access, weights_of
 from onward.checkpoints.tree import flatten
 from onward.data.cycle import Cycle
@@ -67,8 +68,8 @@ class Coverage:
             self.add_whole([obj])
         elif backends.tensors_of(obj):
             self._tensors.append(obj)
-        elif is_a(obj, dict | list | tuple):
-            for _, item in object_graph.items(obj):
+        elif is_a(obj, dict | list | tuple) or is_plain_object(obj):
+            for _, item in object_graph.items(attributes_of(obj) if is_plain_object(obj) else obj):
                 self._add(item)
 
     def _add_parts_of(self, obj: Any, *, is_optimizer: bool) -> None:

@@ -23,8 +23,8 @@ class DatasetCheck:
         self.contents = [self._content()] * 2
 
     def _content(self) -> Content:
-        loader = self._feed.loader
-        return _NO_CONTENT if loader is None or self._feed.stream else content_of(loader.dataset)
+        dataset = self._feed.dataset
+        return _NO_CONTENT if dataset is None else content_of(dataset)
 
     @property
     def is_fixed(self) -> bool:

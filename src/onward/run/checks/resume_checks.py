@@ -102,12 +102,15 @@ class ResumeChecks:
     def reload(self, feed: Feed) -> None:
         """Load the checkpoint's last batch again, if it is this loop's."""
         last, position = self.last, self._context.position
-        if last is None or last.loop != position.loops_entered or feed.reader is None:
+        if last is None or last.loop != position.loops_entered or last.step <= feed.plan.start:
+            return
+        if feed.reader is None and feed.dataset is None:
             return
         # A stream can go back by one step only, and a finished one may take hours to read again.
         if feed.stream and (last.step != position.step or feed.plan.end is not None):
             return
-        self._judge(self._proof.reload(feed, last, self.conditions, may_read=self._may_read))
+        may_read = self._may_read and feed.may_reread
+        self._judge(self._proof.reload(feed, last, self.conditions, may_read=may_read))
 
     def at_sync(self, by_rank: list[Array], rank: int, feed: Feed) -> None:
         """Compare the steps since the last sync point, and store their digests."""

@@ -35,6 +35,7 @@ _METER = re.compile(_WORDS.format("meter|running|smooth|smoothed|avg|loss|losse|
 _RECORD = re.compile("(?i)best|min|max|lowest")
 _STATE_CLASS = re.compile("Sched|Warm|Opt|EMA|Ema|Loader")
 _METER_CLASS = re.compile("Meter|Metric|Timer|Logger|Smoothed|Progress")
+_LOOPS = ("Loop.iterate", "Epochs.one_pass", "Epochs.lone_pass")  # The run's own generators.
 _STATELESS = PLAIN | {type, FunctionType, ModuleType}
 
 
@@ -278,7 +279,7 @@ def _position(iterator: Any) -> Hashable:
 
 
 def _is_the_runs_loop(obj: Any) -> bool:
-    return is_a(obj, GeneratorType) and obj.gi_code.co_qualname == "Loop.steps"
+    return is_a(obj, GeneratorType) and obj.gi_code.co_qualname in _LOOPS
 
 
 def _inside(iterator: Any) -> list[Any]:

@@ -1,0 +1,62 @@
+"""Checking what a script gives to `run.batches`, or to `run.steps` within an epoch."""
+
+from typing import Any
+
+from onward.data.loader import Loader, reader_of
+from onward.data.own_loader import OwnLoader, own_loader
+from onward.dist import world
+from onward.errors import OnwardError
+from onward.run.context import Context
+from onward.run.plan import loop_request
+
+
+def loader_for_steps(loader: Any, steps: Any, epochs: Any) -> Loader:
+    if steps is not None or epochs is not None or loader is None:
+        raise OnwardError(
+            "Within `run.epochs`, `run.steps(loader)` is one pass, and takes no length. To end the "
+            "pass early, use `break`."
+        )
+    if own_loader(loader):
+        raise OnwardError(
+            "`run.steps` takes an `onward.Loader`. For a DataLoader, use `run.batches`."
+        )
+    if isinstance(loader, Loader) and reader_of(loader).stream is not None:
+        raise OnwardError(
+            "A `Loader` over an iterable dataset has no end, so it makes no pass. Give "
+            "`run.batches` a DataLoader, or use `run.steps(loader, steps=...)` without epochs."
+        )
+    checked = loop_request(loader, None, 1).loader
+    assert checked is not None
+    return checked
+
+
+def loader_for_batches(loader: Any, context: Context) -> Loader | OwnLoader:
+    if context.backend is not None and not context.backend.sync.gradients_are_on():
+        raise OnwardError(
+            "`run.batches` is for training, and gradients are off here. Each batch would count as "
+            "a step. To validate, iterate the loader itself, or use `run.evaluate(name, loader)`."
+        )
+    if context.exact:
+        raise OnwardError(
+            "`exact` needs micro-batches and `step.backward`. Use `run.steps(loader)` with an "
+            "`onward.Loader`, or turn `exact` off."
+        )
+    if own := own_loader(loader):
+        return own
+    if not isinstance(loader, Loader):
+        raise OnwardError(
+            f"`run.batches` takes a DataLoader or an `onward.Loader`. A {type(loader).__name__} "
+            "has an `__iter__` of its own, which cannot begin in the middle. Pass the plain "
+            "DataLoader, and put any wrapper, such as `tqdm`, around `run.batches(loader)`."
+        )
+    ranks = world.world_size()
+    if (
+        loader.batch_size % ranks
+        or (loader.micro_batch_size or loader.batch_size) * ranks < loader.batch_size
+    ):
+        raise OnwardError(
+            f"`run.batches` gives each rank one equal share of a batch, and {loader.batch_size} "
+            f"samples on {ranks} ranks with `micro_batch_size={loader.micro_batch_size}` do not "
+            "allow that. Use `run.steps(loader)`, whose `step.backward` weights the shares."
+        )
+    return loader_for_steps(loader, None, None)
