@@ -49,6 +49,8 @@ def test_every_setting_and_command_is_in_the_docs():
     ("name", "words", "logged"),
     [
         ("fashion_mnist", ["data=.", "epochs=100", "batch_size=10"], "test/accuracy"),
+        ("contrastive", ["batch_size=480"], "retrieval"),
+        ("ppo", ["rollout=64", "passes=1"], "mean_return"),
         ("vit_paddle", ["epochs=1", "batch_size=400"], "test/top3"),
         ("detection", ["steps=4", "canvases.test=20"], "test/mAP"),
         ("metric_learning", ["iterations=4"], "unseen/auc"),

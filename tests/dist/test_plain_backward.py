@@ -160,7 +160,11 @@ def evaluated(kit):
 
     rows = kit.data.TensorDataset(torch.arange(11))
     samplers = [
-        {"sampler": kit.data.DistributedSampler(rows), "batch_size": 2, "drop_last": True},
+        {
+            "sampler": kit.data.DistributedSampler(rows, 2, dist.rank()),
+            "batch_size": 2,
+            "drop_last": True,
+        },
         {"sampler": kit.data.SubsetRandomSampler([9, 2, 4]), "batch_size": 2},
         {"batch_sampler": [[0, 1, 2], [3], [4, 5]]},
     ]

@@ -132,7 +132,8 @@ def test_the_batches_are_those_of_the_loader_itself_however_often_it_is_paused(t
             loader = torch_loaders()[name]()
             run.track(seen=(seen := []))
             for _ in run.epochs(3):
-                assert len(batches := run.batches(loader)) == 3
+                batches = run.batches(loader)
+                assert len(batches) == 3
                 seen += (repr(pair) for pair in batches)
         return seen
 
@@ -400,5 +401,5 @@ def test_after_a_kill_the_steps_that_are_taken_again_are_compared():
     launch(killed, kill_at=6).wait()
     job = launch(killed)
     Path("other").mkdir()
-    assert job.results() == launch(killed, cwd="other").results()
+    assert job.results() == launch(killed, cwd=Path("other").absolute()).results()
     assert "Step 5 repeated the last attempt bit for bit" in job.output

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that the others start quickly."""
 
 import io
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -95,7 +96,10 @@ def run(
     rdzv_conf: Annotated[str | None, _node_option("as for torchrun.")] = None,
     local_addr: Annotated[str | None, _node_option("this machine's address.")] = None,
 ) -> None:
-    """Run a script on several ranks. The exit status is 75 if the run is paused."""
+    """Run a script on several ranks. The exit status is 75 if the run is paused.
+
+    Any setting of the run, such as --stop-at 100, may stand before the script.
+    """
     from onward.cli import launch
 
     if slurm or sbatch:
@@ -315,6 +319,12 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="onward")
+        words = sys.argv[1:]
+        if words[:1] == ["run"]:
+            from onward.cli.run_settings import split_off
+
+            variables, words[1:] = split_off(words[1:])
+            os.environ.update(variables)
+        app(words, prog_name="onward")
     except OnwardError as error:
         sys.exit(f"error: {error}")

@@ -56,6 +56,8 @@ class Attempt:
 
     def command(self) -> list[str]:
         """This launch as the user would type it, without secrets."""
+        if "--multiprocessing-fork" in sys.orig_argv:  # The script has spawned its ranks itself.
+            return self._secrets.scrub_command(["python", *sys.argv])
         words = [word for word in sys.orig_argv[1:] if word != "-u"]
         ranks = world.world_size()
         program = ["onward", "run", "-n", str(ranks)] if ranks > 1 else ["python"]

@@ -120,6 +120,8 @@ def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) 
     )
 
     world.share_restart_count()
+    if world.is_distributed():
+        cleanup.enter_context(world.group().kept())
     folder = open_folder(settings, invocation, tree, secrets, cleanup)
     settings = dataclasses.replace(settings, keep=settings.keep or folder.history.keep)
     cleanup.enter_context(

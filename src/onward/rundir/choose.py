@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,10 @@ from onward.rundir.remote import RemoteRun
 
 RUNS = Path("runs")
 _NAMES_IN_A_RUN = ("config.yaml", "metrics.jsonl", "checkpoints", "code")
+_PLACE_OR_LAUNCH = re.compile(
+    r"(?i)(dir|directory|folder|path|root|file|(^|[._-])(out|output|url|port|addr|gpu|(local|node)_"
+    r"rank|world_size|(job|run)_(id|name)|exp_name|timestamp)|^rank)$"
+)
 
 
 def _siblings(name: str) -> Iterator[tuple[Path, RunMetadata]]:
@@ -73,11 +78,24 @@ def _how_it_differs(metadata: RunMetadata, identity: Identity, settings: Setting
     return "began with another config"
 
 
+def _advice_to_ignore(before: Identity, now: Identity, settings: Settings) -> str:
+    """For two launches that differ only in paths, or in what a launcher passes to the script."""
+    old, new = before.facts(settings.ignore), now.facts(settings.ignore)
+    keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    if not keys or not all(map(_PLACE_OR_LAUNCH.search, keys)):
+        return ""
+    return (
+        " It differs only in a path or a launcher's argument. If that does not change the result, "
+        f"pass `ignore={keys}` to `start`, and the same command will find the run."
+    )
+
+
 def unfinished_siblings(name: str, identity: Identity, settings: Settings, new: Path) -> list[str]:
     """Notes for the user who starts the `new` run, and may have meant to continue another."""
     notes = (
         f"{folder} is unfinished, and {_how_it_differs(metadata, identity, settings)}. "
         f"To continue that one, add {spelt('resume', folder)}."
+        f"{_advice_to_ignore(metadata.identity, identity, settings)}"
         for folder, metadata in _siblings(name)
         if metadata.status != "finished" and folder != new
     )
@@ -144,6 +162,7 @@ def changes_since(
             + "".join(f"  {line}\n" for line in differences)
             + f"Add {spelt('resume')} to continue it with these changes, or {spelt('fresh')} to "
             f"move it aside, or choose another folder with {spelt('dir')}."
+            + _advice_to_ignore(metadata.identity, identity, settings)
         )
     edited = [name for name, digest in metadata.code.items() if user_code.checksum(name) != digest]
     has_results = metadata.status == "finished" or manifest.steps_in(folder / "checkpoints")

@@ -116,6 +116,11 @@ class _Store:
             return int(self._shared.add(key, 1))
 
 
+def kept() -> contextlib.AbstractContextManager[None]:
+    """A second `init_parallel_env` already does nothing, and scripts do not end Paddle's group."""
+    return contextlib.nullcontext()
+
+
 def store() -> KeyValueStore:
     return _Store()
 

@@ -41,6 +41,12 @@ class Group(Protocol):
     def leave(self) -> None:
         """End the group, so that the process can exit cleanly. A second call does nothing."""
 
+    def kept(self) -> AbstractContextManager[None]:
+        """Keep the group for the length of the block, whatever the script's own set-up does.
+
+        The script's call to make the group does nothing there, and its call to end it is put off.
+        """
+
     def store(self) -> KeyValueStore:
         """The group's key-value store."""
 

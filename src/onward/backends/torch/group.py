@@ -5,8 +5,8 @@ import gc
 import importlib
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -67,6 +67,23 @@ def leave() -> None:
     if position():
         dist.destroy_process_group()
     time.sleep(0.1)  # If the script still refers to the group, this lets the threads finish.
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    init, destroy = dist.init_process_group, dist.destroy_process_group
+    put_off: list[None] = []
+
+    def destroy_later(group: Any = None) -> None:
+        put_off.append(None) if group in (None, dist.group.WORLD) else destroy(group)
+
+    dist.init_process_group, dist.destroy_process_group = lambda *_, **__: None, destroy_later
+    try:
+        yield
+    finally:
+        dist.init_process_group, dist.destroy_process_group = init, destroy
+        if put_off:
+            leave()
 
 
 class Store:

@@ -55,7 +55,8 @@ class ResumeChecks:
         repeats = context.backend is None or context.backend.devices.is_deterministic(
             context.device
         )
-        local = self._environment(), self._attempt.count_changes(), feed.plan.micro_batches
+        sizes = [] if feed.plan.epochs else feed.plan.micro_batches  # Each pass has its own.
+        local = self._environment(), self._attempt.count_changes(), sizes
         by_rank = collectives.gather((repeats, local))
         digest = xxhash.xxh3_64_intdigest(json.dumps(by_rank).encode())
         self.conditions = digests.short(digest) if all(each for each, _ in by_rank) else 0
