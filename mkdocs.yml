@@ -3,6 +3,7 @@ nav:
   - index.md
   - guarantees.md
   - run.md
+  - epochs.md
   - configs.md
   - checks.md
   - data.md

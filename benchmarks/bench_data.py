@@ -46,6 +46,28 @@ def time_an_epoch_in_memory():
         )
 
 
+class Listed:
+    def __init__(self, pairs):
+        self.pairs = pairs
+
+    def __len__(self):
+        return len(self.pairs)
+
+    def __getitem__(self, index):
+        return self.pairs[index]
+
+
+def time_cheap_samples():
+    pairs = [(torch.randn(16), number) for number in range(30_000)]
+    for name, dataset in (("a list", pairs), ("a dataset class", Listed(pairs))):
+        compare(
+            f"An epoch of 30,000 pairs of a small tensor and a number, from {name}",
+            functools.partial(count, onward.Loader(dataset, 96)),
+            {"DataLoader": functools.partial(count, DataLoader(dataset, 96, shuffle=True))},
+            turns=21,
+        )
+
+
 class Augmented:
     def __init__(self, length):
         self.images = torch.rand(256, 3, 40, 40)

@@ -13,6 +13,7 @@ from timing import HEADER
 
 GROUPS = [
     "steps",
+    "batches",
     "data",
     "checkpoints",
     "metrics",

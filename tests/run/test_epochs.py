@@ -403,3 +403,18 @@ def test_after_a_kill_the_steps_that_are_taken_again_are_compared():
     Path("other").mkdir()
     assert job.results() == launch(killed, cwd=Path("other").absolute()).results()
     assert "Step 5 repeated the last attempt bit for bit" in job.output
+
+
+def test_a_resume_within_an_epoch_names_the_sums_that_cover_only_the_rest_of_it(torch_kit):
+    def train_one_epoch(run):
+        running_loss, t0 = 0.0, time.time()
+        for _ in run.batches(torch_kit.data.DataLoader(range(3))):
+            running_loss, t0 = running_loss + 1, time.time()
+        return running_loss, t0
+
+    for stop_at in (5, None):
+        with contextlib.suppress(SystemExit), onward.start(dir="run", stop_at=stop_at) as run:
+            for _ in run.epochs(2):
+                train_one_epoch(run)
+    [line] = [x for x in Path("run/log.txt").read_text().splitlines() if "fallen back" in x]
+    assert ("`running_loss`" in line, "`t0`" in line) == (True, False)

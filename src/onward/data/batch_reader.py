@@ -216,7 +216,7 @@ class BatchReader:
                 return next(opened)
 
         try:
-            yield opened.__next__ if self._source.gathers or self.num_workers else read
+            yield read if self._source.may_draw and not self.num_workers else opened.__next__
         except BaseException:
             opened.close()
             raise

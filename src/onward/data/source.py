@@ -119,6 +119,8 @@ class Source:
         self._collate_fn = collate_fn
         # Gathering rows runs none of the user's code, so it needs no seeding.
         self.gathers = isinstance(self.dataset, Columns) and collate_fn is None
+        # Nor does looking samples up in a list.
+        self.may_draw = collate_fn is not None or type(self.dataset) not in (Columns, list, range)
 
     def __len__(self) -> int:
         return len(self.dataset if self.kept is None else self.kept)
@@ -128,6 +130,8 @@ class Source:
         framework = backends.current_tensors().NAME
         if self.gathers:
             return _Gatherer(self.dataset, self.kept, framework).read
+        if not self.may_draw:
+            return functools.partial(self._read_unseeded, framework)
         seeds_its_own = active_run.get().first_format >= 2
         generators = own_generators.generators_in(self.users_objects) if seeds_its_own else []
         return functools.partial(self._read, framework, seeder, generators)
@@ -143,6 +147,9 @@ class Source:
             return self._collated(framework, job[0])
         with own_generators.seeded(generators, seeder.seed, job[1]):
             return self._collated(framework, job[0])
+
+    def _read_unseeded(self, framework: str, job: Job) -> Any:
+        return self._collated(framework, job[0])
 
     def _collated(self, framework: str, indices: Array) -> Any:
         rows = (indices if self.kept is None else self.kept[indices]).tolist()

@@ -42,6 +42,7 @@ class Epochs:
         self._loaders: list[int] = []  # The `id` of each pass's loader in this epoch.
         self._watch: StepWatch | None = None  # Of the current step.
         self._rank_in_seeds = ""
+        self._has_had_pass = False
 
     @property
     def is_in_epoch(self) -> bool:
@@ -237,6 +238,9 @@ class Epochs:
             self._loop.begin_training(feed)
             self._starts.begin_timing(checkpoint.step)
             self._begin_step(feed)
+        if not self._has_had_pass:
+            self._has_had_pass = True
+            parts.checker.begin_first_pass(checkpoint)
         feed.watch_dataset()
         return True
 

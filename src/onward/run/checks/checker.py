@@ -80,6 +80,14 @@ class Checker:
         """The steps come from this feed from now on. Within epochs, each pass has its own."""
         self._feed, self._dataset = feed, DatasetCheck(feed, self._findings)
 
+    def begin_first_pass(self, checkpoint: Checkpoint | None) -> None:
+        """The attempt's first pass in `run.epochs` begins, or goes on from the `checkpoint`."""
+        names = self._counters.begin_first_pass(self._untracked.survey())
+        if checkpoint is not None and (saved := checkpoint.manifest.checks) is not None:
+            self._counters.report_fallen_back(
+                {k: v for k, v in saved.counters.items() if k in names}
+            )
+
     def after_restore(self, feed: Feed, checkpoint: Checkpoint | None) -> None:
         """The tracked objects are ready for the loop's next step."""
         if checkpoint is not None and feed.stream:

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from onward.data.loader import Loader, next_epoch_of
 from onward.dist import world
 from onward.object_graph import is_a
-from onward.run.checks.survey import Survey
+from onward.run.checks.survey import Survey, is_timer
 from onward.run.checks.variables import last_word
 
 logger = logging.getLogger("onward")
@@ -19,18 +19,31 @@ _MOST_COUNTERS = 100
 class Counters:
     def __init__(self) -> None:
         self._first_values: dict[str, Hashable] = {}  # As they were before any step.
+        self._at_loop_start: set[str] = set()  # The names of all untracked variables.
 
     def begin_loop(self, survey: Survey) -> None:
+        self._at_loop_start = {found.name for found in survey.untracked}
         for found in survey.untracked:
             if found.kind in _KINDS and found.name not in self._first_values:
                 self._first_values[found.name] = survey.signature(found)
+
+    def begin_first_pass(self, survey: Survey) -> set[str]:
+        """Also watch the sums and meters that an epoch begins anew. Return their names."""
+        new = {
+            found.name: survey.signature(found)
+            for found in survey.untracked
+            if found.kind in (*_KINDS, "meter") and found.name not in self._at_loop_start
+            if not is_timer(found.name, found.value)
+        }
+        self._first_values |= new
+        return set(new)
 
     def changed(self, survey: Survey) -> dict[str, str]:
         """The variables that the loops have changed, with their values."""
         changed = {
             found.name: signature if isinstance(signature, str) else "other values"
             for found in survey.untracked
-            if found.kind in _KINDS and found.name in self._first_values
+            if found.kind in (*_KINDS, "meter") and found.name in self._first_values
             if (signature := survey.signature(found)) != self._first_values[found.name]
             if found.name not in survey.code.targets
         }
