@@ -17,6 +17,7 @@ from onward.run import loop_entry
 from onward.run.backward_guard import BackwardGuard
 from onward.run.checks.step_watch import StepWatch
 from onward.run.coordinator import Place
+from onward.run.epoch_plan import plan_pass
 from onward.run.epoch_starts import EpochStarts
 from onward.run.feed import Feed
 from onward.run.loop import InStep, Loop
@@ -24,7 +25,7 @@ from onward.run.micro_batches import MicroBatches
 from onward.run.own_feed import OwnFeed, OwnStreamFeed
 from onward.run.parts import Parts
 from onward.run.plain_step import PlainStep
-from onward.run.plan import LoopRequest, plan_pass
+from onward.run.plan import LoopRequest
 from onward.run.step import Step
 
 _CHECKED_EPOCHS = 2

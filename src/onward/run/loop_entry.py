@@ -9,9 +9,10 @@ from onward.data.loader import Loader, reader_of
 from onward.dist import collectives, world
 from onward.errors import OnwardError
 from onward.run import loader_states
+from onward.run.epoch_plan import check_loaders_are_unchanged, plan_epochs
 from onward.run.feed import Feed
 from onward.run.parts import Parts
-from onward.run.plan import LoopRequest, check_loaders_are_unchanged, plan_epochs, plan_loop
+from onward.run.plan import LoopRequest, plan_loop
 from onward.run.resume import LoopRole, Mode
 
 logger = logging.getLogger("onward")

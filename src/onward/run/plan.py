@@ -4,9 +4,7 @@ import contextlib
 import operator
 from typing import Any, NamedTuple
 
-import msgspec
-
-from onward.checkpoints.manifest import ENDLESS, EpochPosition, LoopPlan
+from onward.checkpoints.manifest import LoopPlan
 from onward.config.settings import spelt
 from onward.data import split
 from onward.data.fingerprint import fingerprint, same_data
@@ -107,23 +105,23 @@ def plan_loop(
         one_per_rank: Whether a change of ranks is to give each rank a single micro-batch.
     """
     if stored is not None and stored.epochs:
-        raise _other_kind_of_loop("epochs")
+        raise other_kind_of_loop("epochs")
     loader = request.loader
     data, per_epoch = (
-        _data_of(loader),
+        data_of(loader),
         len(loader) if loader is not None and _has_epochs(loader) else 0,
     )
     start = (previous.end or 0) if previous else 0
     of_dataset = fingerprint(loader.dataset) if loader is not None and per_epoch else []
     is_same_object = loader is not None and loader.dataset is previous_dataset
     goes_on = previous is not None and _has_same_data(previous, data, of_dataset, is_same_object)
-    first_epoch, offset = _first_epoch_and_offset(previous, goes_on, per_epoch)
+    first_epoch, offset = first_epoch_and_offset(previous, goes_on, per_epoch)
     if stored is not None and stored.data == data:
         first_epoch, offset = stored.first_epoch, stored.offset
     total = (request.epochs or 0) * per_epoch - offset if request.steps is None else request.steps
     if previous is not None and _leaves_nothing_to_do(total, previous, goes_on):
-        raise _total_is_too_low(request, start, first_epoch)
-    _check_ranks_agree(data, of_dataset)
+        raise total_is_too_low(request, start, first_epoch)
+    check_ranks_agree(data, of_dataset)
     end = None
     if stored is not None:
         _check_data_is_unchanged(stored, data, of_dataset)
@@ -131,7 +129,7 @@ def plan_loop(
         if (stored.end is not None and stored.total == total) or total <= step:
             end = step
     earlier = stored or (previous if previous and previous.data == data else None)
-    sizes = _micro_batches(
+    sizes = micro_batch_sizes(
         loader, earlier.micro_batches if earlier and not one_per_rank else None, exact
     )
     if stored is not None and data.get(_SHARDED) and sizes != stored.micro_batches:
@@ -144,69 +142,7 @@ def plan_loop(
     )
 
 
-def plan_epochs(
-    request: LoopRequest,
-    previous: LoopPlan | None,
-    stored: LoopPlan | None,
-    *,
-    step: int,
-    best_step: int | None,
-) -> LoopPlan:
-    """Plan a call of `run.epochs`. The arguments are those of `plan_loop`."""
-    start, first = (
-        (previous.end or 0) if previous else 0,
-        _first_epoch_and_offset(previous, False, 0)[0],
-    )
-    total = first + 1 if request.epochs is None else request.epochs
-    if previous is not None and total <= first:
-        raise _total_is_too_low(request, start, first)
-    ranks = [1] * world.world_size()
-    if stored is None:
-        epochs = EpochPosition(total, first, start, has_start=True)
-        end = None if total > first else step
-        return LoopPlan(start, ENDLESS, first, {}, [], 0, 0, ranks, end, best_step, epochs)
-    if not stored.epochs:
-        raise _other_kind_of_loop("steps")
-    has_ended = (
-        stored.end is not None and stored.epochs.total == total
-    ) or total <= stored.epochs.done
-    passes = [] if has_ended else stored.epochs.passes
-    # A checkpoint between two epochs is itself the start of the next.
-    has_start = stored.epochs.has_start or not passes
-    epochs = msgspec.structs.replace(stored.epochs, total=total, passes=passes, has_start=has_start)
-    changed = {"total": step, "end": step} if has_ended else {"total": ENDLESS, "end": None}
-    return msgspec.structs.replace(stored, epochs=epochs, micro_batches=ranks, **changed)
-
-
-def plan_pass(
-    loader: Loader | None, loop: LoopPlan, start: int, length: int | None, *, exact: bool
-) -> LoopPlan:
-    """Plan a pass in the current epoch of `loop`. `loader` is None for the script's own."""
-    assert loop.epochs
-    total, epoch = ENDLESS if length is None else start + length, loop.epochs.done
-    plan = msgspec.structs.replace(loop, start=start, total=total, first_epoch=epoch)
-    if loader is None:
-        return plan
-    data, per_epoch = _data_of(loader), len(loader)
-    _check_ranks_agree(data, fingerprint(loader.dataset) if world.is_distributed() else [])
-    sizes, offset = _micro_batches(loader, None, exact), epoch * per_epoch - start
-    return msgspec.structs.replace(
-        plan, data=data, offset=offset, per_epoch=per_epoch, micro_batches=sizes
-    )
-
-
-def check_loaders_are_unchanged(stored: EpochPosition, now: dict[str, list[Any]]) -> None:
-    """Both have each loader's length, batch size, checksum of labels and fingerprint, by name."""
-    for name in stored.data.keys() & now.keys():
-        before, after = stored.data[name], now[name]
-        for what, old, new in zip((_SAMPLES, _BATCH_SIZE), before, after, strict=False):
-            if old != new:
-                raise _data_has_changed(f"{_IN_MESSAGES[what]} of `{name}`", old, new)
-        if before[2] != after[2] or not same_data(before[3], after[3]):
-            raise _data_is_other(f"The data of `{name}`")
-
-
-def _other_kind_of_loop(was: str) -> OnwardError:
+def other_kind_of_loop(was: str) -> OnwardError:
     return OnwardError(
         f"This loop was `run.{was}` when the checkpoint was taken, and is of the other kind now. "
         f"{_way_out()}"
@@ -220,18 +156,18 @@ def _way_out() -> str:
     )
 
 
-def _data_has_changed(what: str, before: Any, now: Any) -> OnwardError:
+def data_has_changed(what: str, before: Any, now: Any) -> OnwardError:
     return OnwardError(
         f"{what} was {before} and is now {now}, so the steps would no longer hold the same "
         f"samples. {_way_out()}"
     )
 
 
-def _data_is_other(what: str) -> OnwardError:
+def data_is_other(what: str) -> OnwardError:
     return OnwardError(f"{what} is not that of the last attempt. {_SPLIT_ADVICE} {_way_out()}")
 
 
-def _data_of(loader: Loader | None) -> dict[str, Any]:
+def data_of(loader: Loader | None) -> dict[str, Any]:
     if loader is None:
         return {}
     reader = reader_of(loader)
@@ -253,7 +189,7 @@ def _has_same_data(
     return previous.data == data and (is_same_object or is_seen_alike)
 
 
-def _first_epoch_and_offset(
+def first_epoch_and_offset(
     previous: LoopPlan | None, goes_on: bool, per_epoch: int
 ) -> tuple[int, int]:
     """The same data goes on where the previous loop left it. Other data begins a new epoch."""
@@ -273,7 +209,7 @@ def _leaves_nothing_to_do(total: int, previous: LoopPlan, goes_on: bool) -> bool
     return total < start or (total == start and (not goes_on or total == previous.total))
 
 
-def _total_is_too_low(request: LoopRequest, steps_done: int, epochs_done: int) -> OnwardError:
+def total_is_too_low(request: LoopRequest, steps_done: int, epochs_done: int) -> OnwardError:
     unit, asked, done = "steps", request.steps or 0, steps_done
     if request.epochs is not None:
         unit, asked, done = "epochs", request.epochs, epochs_done
@@ -283,7 +219,7 @@ def _total_is_too_low(request: LoopRequest, steps_done: int, epochs_done: int) -
     )
 
 
-def _check_ranks_agree(data: dict[str, Any], of_dataset: list[Any]) -> None:
+def check_ranks_agree(data: dict[str, Any], of_dataset: list[Any]) -> None:
     for other_data, other_fingerprint in collectives.gather((data, of_dataset)):
         if other_data != data or not same_data(of_dataset, other_fingerprint):
             raise OnwardError(
@@ -295,12 +231,12 @@ def _check_ranks_agree(data: dict[str, Any], of_dataset: list[Any]) -> None:
 def _check_data_is_unchanged(stored: LoopPlan, data: dict[str, Any], of_dataset: list[Any]) -> None:
     for key in {**stored.data, **data}:
         if stored.data.get(key) != data.get(key):
-            raise _data_has_changed(_IN_MESSAGES[key], stored.data.get(key), data.get(key))
+            raise data_has_changed(_IN_MESSAGES[key], stored.data.get(key), data.get(key))
     if not same_data(stored.fingerprint, of_dataset):
-        raise _data_is_other("The training data")
+        raise data_is_other("The training data")
 
 
-def _micro_batches(loader: Loader | None, before: list[int] | None, exact: bool) -> list[int]:
+def micro_batch_sizes(loader: Loader | None, before: list[int] | None, exact: bool) -> list[int]:
     ranks = world.world_size()
     if exact and (loader is None or not loader.micro_batch_size):
         raise OnwardError(
