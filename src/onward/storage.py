@@ -32,14 +32,14 @@ def common_length(first: bytes, second: bytes) -> int:
 
 def _open_filesystem(url: str) -> tuple[Any, str]:
     """Return fsspec's file system for `url`, and the path within it."""
-    import fsspec
+    from fsspec.core import url_to_fs
 
     try:
         # A cached listing would hide what other machines have written. SFTP has no such cache, and
         # fsspec would hand out a cached connection again after it has broken.
         is_sftp = url.startswith(_SFTP)
         options = {"skip_instance_cache": True} if is_sftp else {"use_listings_cache": False}
-        filesystem, path = fsspec.url_to_fs(url, **options)
+        filesystem, path = url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
         raise OnwardError(f"Cannot reach {url.partition('://')[0]}:// URLs: {error}") from None
     return filesystem, path

@@ -44,7 +44,7 @@ def test_a_backend_has_every_member_with_the_protocols_parameters(kit, module):
 
 def test_so_have_its_store_its_reducer_and_its_wrapper(kit):
     backend = backends.named(kit.name)
-    assert_meets(backend.group._Store, protocol.KeyValueStore)
+    assert_meets(backend.group.Store, protocol.KeyValueStore)
     assert_meets(backend.sync._Reducer, protocol.Reducer)
     assert_meets(backend.sync._Wrapper, protocol.Wrapper)
 

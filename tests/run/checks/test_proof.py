@@ -75,6 +75,14 @@ def test_lost_state_is_refused_with_its_step_and_nothing_is_lost(kit, plain):
     assert verdicts()[-1].startswith("step 6 has the same batch")
 
 
+def test_after_a_plain_backward_the_weights_are_compared_at_every_flush(kit, monkeypatch):
+    monkeypatch.setattr("onward.run.checks.checker._SHARE_OF_TIME", 1e-12)
+    with pytest.raises(Crash):
+        train(kit, plain=True, crash_at=9)
+    rows = np.fromfile("run/digests/attempt-1.bin", "<u4").reshape(-1, 6)
+    assert rows[rows[:, 5] > 0, 0].tolist() == [2, 4, 5, 6, 8]
+
+
 def test_a_difference_that_was_accepted_once_refuses_no_more(kit):
     crashed(kit, hidden=True)
     with pytest.raises(OnwardError, match="computation"):

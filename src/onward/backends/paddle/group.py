@@ -56,7 +56,7 @@ def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
         _wait_for_store(os.environ["PADDLE_MASTER"])
 
     def gather(text: str) -> list[str]:
-        return handshake.gather(_Store(), "onward-addresses", rank, size, text, _STORE_SECONDS)
+        return handshake.gather(Store(), "onward-addresses", rank, size, text, _STORE_SECONDS)
 
     network.choose_gloo_interface(network.own_address(launcher.master_host(), gather))
     dist.init_parallel_env()
@@ -94,7 +94,7 @@ def leave() -> None:
     """Paddle ends its group itself when the process exits."""
 
 
-class _Store:
+class Store:
     _lock = threading.Lock()  # Paddle's client is one socket.
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ def kept() -> contextlib.AbstractContextManager[None]:
 
 
 def store() -> KeyValueStore:
-    return _Store()
+    return Store()
 
 
 @contextlib.contextmanager

@@ -173,11 +173,14 @@ class Checker:
     def report(self) -> Report:
         """What this rank adds to the exchange at a sync point."""
         began, position = time.monotonic(), self._position
-        if began >= self._next_weights_at and position.step > self._loop_start and world.is_main():
+        has_trained = position.step > self._loop_start and world.is_main()
+        if has_trained and began >= self._next_weights_at:
             self._note_weights()
             if not self._is_checked:
                 self._fit.look(self._untracked.ignored, is_early=False)
             self._next_weights_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
+        elif has_trained and not self._context.recorder.has_losses:
+            self._note_weights()  # After a plain `backward`, only they show the computation.
         rows = self._context.recorder.drain(self._resume_checks.conditions)
         if len(rows) and self._feed is not None and self._feed.is_from_arrays:
             rows[:, BATCH] = 0  # Only the last step's is taken, for a resume to load it again.

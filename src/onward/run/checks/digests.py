@@ -60,6 +60,11 @@ class Recorder:
         except (ValueError, RuntimeError):  # Paddle takes a loss of several values.
             pass
 
+    @property
+    def has_losses(self) -> bool:
+        """Whether a step since the last `drain` has given its loss to `step.backward`."""
+        return bool(self._losses)
+
     def note_weights(self, step: int, digest: int) -> None:
         self._weights[step] = short(digest)
 
@@ -109,9 +114,10 @@ def batch_digest(micro_batches: list[Any]) -> int:
 
 def combined(by_rank: list[Any]) -> Any:
     """One digest for all ranks, from a number or an array of them for each."""
+    factor, modulus, one = np.array([0x9E3779B1, 0xFFFFFFFB, 1], np.uint64)
     total: Any = np.asarray(by_rank[0], np.uint64)
     for digests in by_rank[1:]:
-        total = (total * 0x9E3779B1 + np.asarray(digests, np.uint64)) % 0xFFFFFFFB | 1
+        total = (total * factor + np.asarray(digests, np.uint64)) % modulus | one
     return total
 
 
