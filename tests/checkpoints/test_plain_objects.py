@@ -60,12 +60,29 @@ def test_attributes_are_restored_in_place_and_inner_objects_are_made_again():
     assert resumed(script, 4) == script(dir="unbroken") == script(dir="run")
 
 
+def test_objects_that_refer_to_each_other_are_saved_once_and_stay_shared():
+    def script(**settings):
+        with onward.start(**settings) as run:
+            run.track(nodes=(nodes := []))
+            for step in run.steps(steps=30):
+                nodes.append(types.SimpleNamespace(earlier=nodes[:], visits=0, number=step.index))
+                for node in nodes[-1].earlier:
+                    node.visits += 1
+        return [node.visits for node in nodes[-1].earlier], nodes[-1].earlier[0] is nodes[0]
+
+    assert resumed(script, 20) == (list(range(29, 0, -1)), True)
+
+
 def test_an_agent_that_holds_its_model_and_optimizer_resumes_exactly(kit):
     def script(**settings):
         with onward.start(**settings) as run:
             model = run.parallel(kit.net())
             optimizer = kit.optimizer("Adam", model.parameters(), 0.1)
-            run.track(agent=types.SimpleNamespace(model=model, optimizer=optimizer))
+            agent = types.SimpleNamespace(
+                model=model, optimizer=optimizer, run=run, config=run.config
+            )
+            run.track(agent=agent)
+            assert (agent.run, agent.config is run.config) == (run, True)
             for _ in run.epochs(4):
                 kit.loss(model, *map(kit.tensor, toys.arrays())).backward()
                 kit.update(optimizer)

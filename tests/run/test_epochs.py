@@ -352,9 +352,15 @@ def untracked(kit, run, loader):
     ("mistake", "expected"),
     [
         (under_no_grad, "use `run.evaluate"),
+        (
+            lambda kit, run, loader: [*itertools.islice(run.batches(loader), 4)],
+            "wrapped in `islice`",
+        ),
+        (lambda kit, run, loader: [*enumerate(x for x in run.batches(loader))], "in `enumerate`"),
+        (lambda kit, run, loader: [*zip(range(4), run.batches(loader), strict=False)], "in `zip`"),
         (nested, "inside another pass"),
         (untracked, "`rng` is a random generator"),
-        (lambda kit, run, loader: run.batches([1, 2]), "A list has an `__iter__` of its own"),
+        (lambda kit, run, loader: run.batches([1, 2]), "a list cannot begin in the middle"),
         (lambda kit, run, loader: run.steps(loader), "use `run.batches`"),
         (lambda kit, run, loader: run.track(more={}), "inside the loop"),
     ],
@@ -418,3 +424,43 @@ def test_a_resume_within_an_epoch_names_the_sums_that_cover_only_the_rest_of_it(
                 train_one_epoch(run)
     [line] = [x for x in Path("run/log.txt").read_text().splitlines() if "fallen back" in x]
     assert ("`running_loss`" in line, "`t0`" in line) == (True, False)
+
+
+@pytest.mark.parametrize("made", ["teacher", "loader", "mean"])
+def test_a_pause_waits_for_the_epochs_end_if_a_pass_depends_on_the_one_before(torch_kit, made):
+    def script(**settings):
+        with onward.start(**settings) as run:
+            model, loader = torch_kit.nn.Linear(1, 1), torch_kit.data.DataLoader(range(3))
+            run.track(model=model, seen=(seen := []))
+            for _ in run.epochs(2):
+                total = 0.0
+                for _ in run.batches(loader):
+                    total += model.bias.data.add_(1).item()
+                teacher = copy.deepcopy(model) if made == "teacher" else None
+                mean = total / 3 if made == "mean" else None
+                rows = [model.bias.item()] * 3
+                second = torch_kit.data.DataLoader(rows) if made == "loader" else loader
+                del rows
+                for _, x in run.batches(second):
+                    seen.append((x.item(), mean, teacher and teacher.bias.item()))
+        return seen
+
+    with pytest.raises(SystemExit):
+        script(dir="run", stop_at=4)
+    assert onward.open_run("run").checkpoints == [6]
+    assert "wait for the end of the epoch" in Path("run/log.txt").read_text()
+    assert script(dir="run") == script(dir="unbroken")
+
+
+def test_a_switch_of_the_dataset_that_an_earlier_epoch_set_stays_set(kit):
+    def script(**settings):
+        with onward.start(**settings) as run:
+            loader = kit.data.DataLoader(dataset(kit, 8), batch_size=4)
+            run.track(seen=(seen := []))
+            for epoch in run.epochs(3):
+                if epoch == 1:
+                    loader.dataset.has_mosaic = False
+                seen.extend(vars(loader.dataset).get("has_mosaic") for _ in run.batches(loader))
+        return seen
+
+    assert paused_at_every_step(script, 6) == [None, None, False, False, False, False]

@@ -23,6 +23,7 @@ from onward.errors import CheckpointError
 
 # Stored keys.
 OBJECT, ATTRIBUTES, ITEMS = "onward.object", "attributes", "items"
+SAME = "onward.same"  # Stands for an object that came earlier. It holds how many came before that.
 KEPT = "onward.kept"  # Stands for a value that is not saved. It holds a name to know that by.
 
 NATIVE_ADVICE = (
@@ -72,7 +73,11 @@ def name_if_kept(value: Any) -> str | None:
         return "a device" if type(value).__name__ in ("device", "Place") else str(value)
     if inspect.isroutine(value) or isinstance(value, _STATELESS):
         return str(getattr(value, "__name__", type(value).__name__))
-    return None
+    # A trainer also holds the run, its config and its loaders, which the script makes again.
+    is_loader = "batch_sampler" in object_graph.attributes(value)
+    is_made_again = is_loader or type(value).__name__ in ("Run", "Config", "DictConfig")
+    is_ours_or_a_librarys = not object_graph.is_users(value)
+    return type(value).__name__ if is_made_again and is_ours_or_a_librarys else None
 
 
 def class_name(obj: Any) -> str:
@@ -81,12 +86,12 @@ def class_name(obj: Any) -> str:
 
 
 def kept(live: Any, saved_name: str | None, name: str) -> Any:
-    """The live value that a `KEPT` stands for. One with no name refers to an object around it."""
+    """The live value that a `KEPT` stands for. One with no name refers to a container around it."""
     if isinstance(live, enum.Enum) and saved_name in type(live).__members__:
         return type(live)[saved_name or ""]
     if live is None or (saved_name is not None and name_if_kept(live) != saved_name):
         raise CheckpointError(
-            f"`{name}` was {saved_name or 'an object around it'}, which a checkpoint cannot hold, "
+            f"`{name}` was {saved_name or 'a container around it'}, which a checkpoint cannot hold, "
             "and the script has another value there. Set it before `track`."
         )
     return live

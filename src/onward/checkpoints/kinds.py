@@ -74,23 +74,24 @@ def kind_of(obj: Any) -> str:
 
 def members(obj: Any, kind: str) -> Iterator[Any]:
     """`obj` itself if it is of this kind, or else all such objects that it holds."""
-    return _members(obj, kind, ())
+    return _members(obj, kind, set(), MAX_DEPTH)
 
 
-def _members(obj: Any, kind: str, ancestors: tuple[int, ...]) -> Iterator[Any]:
-    """`ancestors` has the `id` of each container around `obj`, since one may hold itself."""
+def _members(obj: Any, kind: str, opened: set[int], depth: int) -> Iterator[Any]:
+    """`opened` has the `id` of each holder so far, since objects may refer to each other."""
     if kind_of(obj) == kind:
         yield obj
-    elif id(obj) not in ancestors and (items := _inside(obj)):
-        ancestors = (*ancestors, id(obj))
-        for item in items if len(ancestors) <= MAX_DEPTH else ():
-            yield from _members(item, kind, ancestors)
+    elif depth and id(obj) not in opened and (items := _inside(obj)):
+        opened.add(id(obj))
+        for item in items:
+            yield from _members(item, kind, opened, depth - 1)
 
 
 def _inside(obj: Any) -> Any:
     if isinstance(obj, list | tuple):
         return obj
     is_object = attributes.is_plain_object(obj) and state_access(obj) is None
+    is_object = is_object and not attributes.name_if_kept(obj)
     holder = attributes.attributes_of(obj) if is_object else obj
     return holder.values() if isinstance(holder, dict) else ()
 

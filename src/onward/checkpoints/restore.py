@@ -29,6 +29,7 @@ from onward.errors import CheckpointError, OnwardError, listed
 
 logger = logging.getLogger("onward")
 
+_OF_OBJECTS = frozenset((attributes.OBJECT, attributes.SAME, attributes.KEPT))
 _ANOTHER_OBJECT = 0  # Stands in for a saved tensor's `id`, which is never 0.
 
 
@@ -49,6 +50,8 @@ class Restore:
         self._is_sharded, self._was_sharded = is_sharded, files[0].is_sharded
         # For the memory of each live tensor, the `id` of the saved tensor that may write to it.
         self._writers: dict[Any, int] = dict.fromkeys(shared, _ANOTHER_OBJECT)
+        self._objects: list[Any] = []  # The plain objects, in the order in which they were saved.
+        self._filled: set[int] = set()  # Their ids.
 
     def run(self, name: str, device: Any) -> None:
         """`name` is for messages. New tensors go to `device` if they were saved from a device."""
@@ -94,7 +97,7 @@ class Restore:
             live = _generator_for(saved.state) if live is None else live
             self._object(live, saved.state, name)
             return live
-        if type(saved) is dict and (attributes.OBJECT in saved or attributes.KEPT in saved):
+        if type(saved) is dict and not _OF_OBJECTS.isdisjoint(saved):
             return self._plain_object(live, saved, name)
         if (ops := backends.tensors_of(saved)) and backends.tensors_of(live) is ops:
             return self._tensor(live, saved, ops)
@@ -112,6 +115,8 @@ class Restore:
         return saved
 
     def _plain_object(self, live: Any, saved: dict[str, Any], name: str) -> Any:
+        if attributes.SAME in saved:
+            return self._objects[saved[attributes.SAME]]
         if attributes.KEPT in saved:
             return attributes.kept(live, saved[attributes.KEPT], name)
         if attributes.ITEMS in saved:
@@ -120,7 +125,14 @@ class Restore:
         # A class may have moved to another module, and the tracked object itself been renamed.
         is_alike = saved[attributes.OBJECT].endswith(f":{type(live).__qualname__}")
         is_alike |= live is self._root and attributes.is_plain_object(live)
-        live = live if is_alike else attributes.made(saved, None, name)
+        # Objects that were two when they were saved may be one now, as in `[Node()] * 2`.
+        live = (
+            live
+            if is_alike and id(live) not in self._filled
+            else attributes.made(saved, None, name)
+        )
+        self._objects.append(live)
+        self._filled.add(id(live))
         values = self._dict(attributes.attributes_of(live), saved[attributes.ATTRIBUTES], name)
         attributes.set_attributes(live, values)
         return live

@@ -77,7 +77,7 @@ class Tracked:
         return next(iter(refusals), None)
 
     def _flat(self, refusals: list[str], *, with_gradients: bool = True) -> Flat:
-        state = self._state_of(self.obj, (), with_gradients)
+        state = self._state_of(self.obj, (), with_gradients, {})
         return self._flattened(state.state if isinstance(state, Inner) else state, refusals)
 
     def _flattened(self, state: Any, refusals: list[str]) -> Flat:
@@ -91,14 +91,19 @@ class Tracked:
         return None, {}
 
     def _state_of(
-        self, obj: Any, ancestors: tuple[int, ...], with_gradients: bool, in_object: bool = False
+        self, obj: Any, ancestors: tuple[int, ...], with_gradients: bool, numbers: dict[int, int]
     ) -> Any:
-        """`ancestors` has the `id` of each container and each plain object that `obj` lies in."""
+        """`ancestors` has the `id` of each container and each plain object that `obj` lies in.
+
+        `numbers` numbers the plain objects so far by their `id`, so that each is saved once.
+        """
         if type(obj) in PLAIN or backends.tensors_of(obj):
             return obj
         if access := state_access(obj):
             return Inner(self._read(obj, access, with_gradients))
-        is_object = is_plain_object(obj)
+        if id(obj) in numbers:
+            return {attributes.SAME: numbers[id(obj)]}
+        is_object, in_object = is_plain_object(obj), any(each in numbers for each in ancestors)
         if in_object and ((name := attributes.name_if_kept(obj)) or id(obj) in ancestors):
             return {attributes.KEPT: name}
         if not (is_object or isinstance(obj, dict | list | tuple | collections.deque)):
@@ -108,7 +113,9 @@ class Tracked:
                 f"holds itself, or is nested more than {MAX_DEPTH} deep, so it cannot be stored. "
                 "Remove the cycle."
             )
-        inside = (*ancestors, id(obj)), with_gradients, in_object or is_object
+        if is_object:
+            numbers[id(obj)] = len(numbers)
+        inside = (*ancestors, id(obj)), with_gradients, numbers
         return _mapped(obj, lambda item: self._state_of(item, *inside))
 
     def _read(self, obj: Any, access: StateAccess, with_gradients: bool) -> Any:

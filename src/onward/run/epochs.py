@@ -5,7 +5,7 @@ its first step, the code after them to its last, and an epoch without batches is
 """
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Hashable
 from typing import Any
 
 from onward.checkpoints.manifest import EpochPosition
@@ -15,6 +15,7 @@ from onward.dist import collectives, world
 from onward.errors import OnwardError
 from onward.run import loop_entry
 from onward.run.backward_guard import BackwardGuard
+from onward.run.checks import passes
 from onward.run.checks.step_watch import StepWatch
 from onward.run.coordinator import Place
 from onward.run.epoch_plan import plan_pass
@@ -29,6 +30,11 @@ from onward.run.plan import LoopRequest
 from onward.run.step import Step
 
 _CHECKED_EPOCHS = 2
+_BETWEEN = (
+    "The code between two passes makes {}, which a resume within the later pass could not make "
+    "again. So saves and pauses there wait for the end of the epoch. To allow them, keep such "
+    "values in a tracked object, and make the loaders before `run.epochs`."
+)
 
 
 class Epochs:
@@ -44,6 +50,11 @@ class Epochs:
         self._watch: StepWatch | None = None  # Of the current step.
         self._rank_in_seeds = ""
         self._has_had_pass = False
+        self._is_resumable = False  # Whether a resume could come back to this point of the epoch.
+        self._has_new_loader = False  # Whether this pass's loader was made within the loop.
+        self._after_pass: dict[
+            str, Hashable
+        ] = {}  # The untracked variables, as the last pass ended.
 
     @property
     def is_in_epoch(self) -> bool:
@@ -105,7 +116,7 @@ class Epochs:
         self._parts.coordinator.note_place(Place.BETWEEN_STEPS)
 
     def _begin_epoch(self, feed: Feed) -> None:
-        self._loaders = []
+        self._loaders, self._is_resumable = [], self._at.has_start
         if self._is_catching_up:
             self._position.go_to(self._at.start)
             self._loop.enter_step(PlainStep(self._context, feed, self._at.start))
@@ -165,6 +176,8 @@ class Epochs:
                 "to `run.batches`, and track an `onward.cycle` of the other."
             )
         number, feed = len(self._loaders), None
+        if not (self._has_had_pass or as_steps) and (wrapper := passes.counting_wrapper()):
+            self._context.findings.notice("pass", wrapper, passes.COUNTED.format(wrapper=wrapper))
         try:
             try:
                 feed = self._pass = self._open(loader)
@@ -178,6 +191,8 @@ class Epochs:
             if feed is not None and feed is self._pass:
                 self._close_pass()
                 self._seed(f"after/{number}")
+                if self._is_resumable and not self._is_catching_up:
+                    self._after_pass = passes.signatures(self._parts.untracked.survey())
 
     def _close_pass(self) -> None:
         """The last step stays open, so it makes no difference how the script has left the pass."""
@@ -192,6 +207,7 @@ class Epochs:
         original = loader if isinstance(loader, Loader) else loader.loader
         repeat, states = self._loaders.count(id(original)), self._parts.loader_states
         self._loaders.append(id(original))
+        self._has_new_loader = not repeat and states.name_of(original) is None
         if self._is_catching_up:
             start = at.passes[number]
         else:
@@ -226,10 +242,13 @@ class Epochs:
             if parts.coordinator.waiting.stop:
                 return False
             parts.checker.use_feed(feed)
+            if number and self._is_resumable:
+                self._look_between_passes()
         elif number + 1 < len(at.passes):
             self._position.go_to(max(at.start, at.passes[number + 1] - 1))
             return False
-        parts.coordinator.note_place(Place.IN_EPOCH if at.has_start else Place.IN_UNSAVED_EPOCH)
+        place = Place.IN_EPOCH if self._is_resumable else Place.IN_UNSAVED_EPOCH
+        parts.coordinator.note_place(place)
         if checkpoint is not None:
             self._position.end_step(finished=False)
             self._position.go_to(checkpoint.step)
@@ -244,6 +263,15 @@ class Epochs:
             parts.checker.begin_first_pass(checkpoint)
         feed.watch_dataset()
         return True
+
+    def _look_between_passes(self) -> None:
+        """A resume gives the earlier pass no batch, so it could not make what came of that."""
+        now = passes.signatures(self._parts.untracked.survey())
+        made = [f"`{name}`" for name, each in now.items() if self._after_pass.get(name) != each]
+        made += ["a new loader"] * self._has_new_loader
+        if found := [name for names in collectives.gather(made) for name in names]:
+            self._is_resumable = False
+            self._context.findings.notice("pass", "between", _BETWEEN.format(found[0]), stops=False)
 
     def _steps_of(self, feed: Feed, *, as_steps: bool) -> Generator[Any, None, None]:
         context, loop, start = self._context, self._loop, feed.plan.start

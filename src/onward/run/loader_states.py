@@ -24,7 +24,7 @@ _LONG_LIST = 1000  # Indices, which are quicker to store as an array.
 
 
 def _holders(own: OwnLoader) -> list[Any]:
-    """The samplers and the generators that decide a loader's order, in an order that is fixed."""
+    """The samplers, the dataset and the generators of a loader, in a fixed order."""
     parts = own.parts
     samplers = [parts.dataset] if own.is_stream else [parts.sampler]
     for sampler in samplers:  # The list grows.
@@ -37,7 +37,8 @@ def _holders(own: OwnLoader) -> list[Any]:
         for value in object_graph.attributes(sampler).values()
         if not hasattr(type(value), "__getitem__")
     )
-    return [*samplers, *own_generators.generators_in([parts.generator, *own_values])]
+    switches = [] if own.is_stream else [parts.dataset]
+    return [*samplers, *switches, *own_generators.generators_in([parts.generator, *own_values])]
 
 
 def _is_sampler(value: Any) -> bool:
@@ -45,8 +46,13 @@ def _is_sampler(value: Any) -> bool:
 
 
 def _digests(holder: Any) -> dict[str, int]:
-    attributes = object_graph.attributes(holder).items()
-    return {name: sampling.tree_digest(x) for name, x in attributes if _is_value(x)}
+    """Of a dataset, only switches such as `augment` count. Its other attributes may be caches."""
+    is_dataset = hasattr(type(holder), "__getitem__")
+    return {
+        name: sampling.tree_digest(x)
+        for name, x in object_graph.attributes(holder).items()
+        if (type(x) in object_graph.PLAIN if is_dataset else _is_value(x))
+    }
 
 
 def _is_value(value: Any) -> bool:

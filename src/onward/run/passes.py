@@ -45,9 +45,10 @@ def loader_for_batches(loader: Any, context: Context) -> Loader | OwnLoader:
         return own
     if not isinstance(loader, Loader):
         raise OnwardError(
-            f"`run.batches` takes a DataLoader or an `onward.Loader`. A {type(loader).__name__} "
-            "has an `__iter__` of its own, which cannot begin in the middle. Pass the plain "
-            "DataLoader, and put any wrapper, such as `tqdm`, around `run.batches(loader)`."
+            f"`run.batches` takes a DataLoader or a `Loader`, and a {type(loader).__name__} "
+            "cannot begin in the middle of a pass. Pass the plain loader, not `loader()`, an "
+            "iterator or a subclass with its own `__iter__`. For batches of your own, write "
+            "`DataLoader(batches, batch_size=None)`. A progress bar goes around `run.batches`."
         )
     ranks = world.world_size()
     if (

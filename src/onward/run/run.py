@@ -122,7 +122,7 @@ class Run:
             raise OnwardError(
                 f"`run.{method}` was called inside the loop, in a step that a resume may skip. "
                 "Call it before the loop, or between two loops. If the script has left the loop, "
-                "a variable still holds its iterator: wrap `run.steps` in the `for` line itself."
+                "a variable still holds its iterator: wrap that in the `for` line itself."
             )
 
     def parallel(self, model: Model, *, sync: bool = True) -> Model:

@@ -139,7 +139,7 @@ def _identity(obj: Any) -> Hashable:
 
 def _untracked_message(found: Untracked) -> str:
     word = last_word(found.name)
-    advice = f"Add `run.track({word}={found.name})` before the loop."
+    advice = f"Add `run.track({word}={found.name})` before the loop, and make it there too."
     if found.kind == "loader" and not hasattr(found.value, "state_dict"):
         advice = (
             "Give it `state_dict` and `load_state_dict` and track it, or use `batches = "

@@ -81,6 +81,8 @@ def members_of(value: Any) -> Members:
         return (
             _dotted(attributes) if isinstance(file, str) and not user_code.is_library(file) else ()
         )
+    if "batch_sampler" in attributes and not object_graph.is_users(value):  # A `DataLoader`.
+        return [(".dataset", attributes.get("dataset"))]
     is_namespace = is_a(value, SimpleNamespace) or type(value).__name__ == "Namespace"
     return _dotted(attributes) if is_namespace or object_graph.is_users(value) else ()
 
