@@ -106,3 +106,54 @@ def test_hide_worker_hides_the_worker_from_the_dataset(kit, data):
 
     with reading(data, load, [False, True]) as batches:
         assert list(batches) == [False, True]
+
+
+class Seen:
+    """Each sample has what `get_worker_info` and `worker_init_fn` have shown in its worker."""
+
+    def __init__(self, kit):
+        self.kit, self.mark = kit, 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return np.float32([index, self.mark]), index
+
+    def init(self, number):
+        self.kit.data.get_worker_info().dataset.mark = 7
+
+
+def loader_of(kit, **options):
+    dataset = type("Dataset", (Seen, kit.data.Dataset), {})(kit)
+    return kit.data.DataLoader(dataset, batch_size=3, worker_init_fn=dataset.init, **options)
+
+
+def test_a_loaders_parts_give_its_batches_and_a_subclass_has_none(kit, data):
+    parts = data.parts_of(loader := loader_of(kit))
+    ours = [parts.collate([parts.dataset[n] for n in rows]) for rows in parts.sampler]
+    assert repr(ours) == repr(list(loader))
+    assert (parts.batch_size, parts.is_batched, parts.has_default_collate) == (3, True, True)
+    subclass = type("Own", (kit.data.DataLoader,), {"__iter__": lambda self: iter(())})
+    assert data.parts_of(subclass(parts.dataset)) is data.parts_of([1]) is None
+
+
+def test_a_pass_that_is_begun_by_hand_has_the_loaders_order(kit, data):
+    loader = loader_of(kit, shuffle=True)
+    kit.seed(1), np.random.seed(1)
+    expected = [kit.array(y).tolist() for _, y in loader]
+    kit.seed(1), np.random.seed(1)
+    sampler = iter(data.parts_of(loader).sampler)
+    data.begin_pass(loader)
+    assert list(sampler) == expected
+
+
+def test_workers_that_stand_in_for_a_loader_run_its_init_on_its_dataset(kit, data):
+    loader = loader_of(kit, num_workers=1)
+    batches, close = data.iterate(loader, lambda number: None)
+    assert kit.array(next(batches)[0])[0].tolist() == [0, 7]
+    close()
+    marks = lambda job: loader.dataset.mark  # noqa: E731
+    batches, close = data.workers(marks, iter([0]), 1, lambda number: None, False, loader)
+    assert (next(batches), loader.dataset.mark) == (7, 0)
+    close()

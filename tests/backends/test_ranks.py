@@ -259,3 +259,33 @@ def test_a_sharded_torch_tensor_is_taken_apart_and_put_together():
     assert saw["shard"] == (([[1], [2]], (0, 0)), ([[3]], (2, 0)))
     assert saw["sharded_like"] == on_both([[-1], [-2], [-3]])
     assert saw["scalar"] == on_both(6)
+
+
+def own_set_up(kit):
+    from onward import backends, dist
+
+    dist.barrier()
+    backend, saw = backends.named(kit.name), {}
+    group, parts = (
+        backend.group,
+        [kit.tensor([dist.rank() + 1.0], x) for x in ("float32", "float16")],
+    )
+    saw["sums"] = [group.sum_tensor(x).item() for x in parts]
+    wrap = kit.nn.parallel.DistributedDataParallel if kit.is_torch else kit.lib.DataParallel
+    [wrapper] = backend.sync.wrappers(wrap(kit.nn.Linear(1, 1)))
+    with wrapper.no_sync():
+        inside = wrapper.is_exchanging()
+    saw["exchanging"] = inside, wrapper.is_exchanging()
+    with group.kept():
+        if kit.is_torch:
+            kit.lib.distributed.init_process_group("gloo")
+            kit.lib.distributed.destroy_process_group()
+        saw["kept"] = group.position() is not None
+    saw["ended"] = group.position() is None
+    return saw
+
+
+def test_tensors_are_summed_a_wrapper_can_pause_and_a_kept_group_ends_late(framework):
+    saw = {key: first for key, (first, _) in seen(own_set_up, framework).items()}
+    ended = framework == "torch"
+    assert saw == {"sums": [3, 3], "exchanging": (False, True), "kept": True, "ended": ended}

@@ -259,3 +259,32 @@ def test_the_decay_keys_set_a_groups_weight_decay(kit, training):
     (weight * 0).sum().backward()
     optimizer.step()
     assert weight.item() == 1 - 0.5 * 0.5
+
+
+def test_a_gradient_hook_sees_a_parameter_that_is_unfrozen_later_until_it_is_removed(kit):
+    sync, weight, seen = backends.named(kit.name).sync, kit.parameter([2.0]), []
+
+    def hook():
+        sync.after_this_backward(lambda: seen.append(weight.grad.item()))
+
+    kit.freeze(weight)
+    remove = sync.on_gradient(weight, hook)
+    assert not backends.named(kit.name).training.is_trainable(weight)
+    kit.freeze(weight, False)
+    (weight * 3).sum().backward()
+    remove()
+    (weight * 3).sum().backward()
+    assert seen == [3]
+
+
+def test_it_knows_whether_gradients_are_on(kit):
+    sync = backends.named(kit.name).sync
+    with kit.lib.no_grad():
+        assert not sync.gradients_are_on()
+    assert sync.gradients_are_on()
+
+
+def test_the_last_seed_outlasts_draws(kit):
+    tensors = backends.named(kit.name).tensors
+    kit.seed(41), kit.draw()
+    assert tensors.last_seed() == 41

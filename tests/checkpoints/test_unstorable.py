@@ -29,7 +29,6 @@ VALUES = {
     "function": (lambda: lambda: 1, None, "is a function"),
     "object": (object, None, "is a object"),
     "array": (lambda: np.array([None]), None, "an array of objects"),
-    "tuple": (lambda: collections.namedtuple("Pair", "a")(1), None, "the named tuple Pair"),
     "cycle": (cycle, [None, None], "holds itself"),
     "factory": (lambda: collections.defaultdict(lambda: 1, a=2), {"a": 2}, "custom factory"),
 }

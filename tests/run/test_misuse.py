@@ -46,11 +46,10 @@ def inside_the_loop(kit, run, model):
         run.track(late={})
 
 
-def saving_after_the_loop(kit, run, model):
+def saving_without_a_loop(kit, run, model):
     run.track(model=model)
-    train(kit, run, model)
-    kit.fill(model[0].weight, 1.0)
     run.save()
+    run.close()
 
 
 @pytest.mark.parametrize(
@@ -61,7 +60,7 @@ def saving_after_the_loop(kit, run, model):
         (backward_outside, "outside a micro-batch"),
         (bare_backward, "in place of `loss.backward"),
         (inside_the_loop, "inside the loop"),
-        (saving_after_the_loop, "called after the training loop"),
+        (saving_without_a_loop, "in a run that took no step"),
         (
             lambda k, run, m: run.steps(Loader(toys.arrays(3), 8), epochs=1),
             "3 samples, fewer than one batch of 8",

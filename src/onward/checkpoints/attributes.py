@@ -86,12 +86,12 @@ def class_name(obj: Any) -> str:
 
 
 def kept(live: Any, saved_name: str | None, name: str) -> Any:
-    """The live value that a `KEPT` stands for. One with no name refers to a container around it."""
+    """The live value that a `KEPT` stands for. One with no name is a container around it."""
     if isinstance(live, enum.Enum) and saved_name in type(live).__members__:
         return type(live)[saved_name or ""]
     if live is None or (saved_name is not None and name_if_kept(live) != saved_name):
         raise CheckpointError(
-            f"`{name}` was {saved_name or 'a container around it'}, which a checkpoint cannot hold, "
+            f"`{name}` was {saved_name or 'a container around it'}, which no checkpoint holds, "
             "and the script has another value there. Set it before `track`."
         )
     return live

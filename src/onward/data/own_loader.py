@@ -46,18 +46,19 @@ class OwnLoader:
         """Ask the sampler for a pass, with the draws that the loader itself would make now."""
         sampler = iter(self.parts.sampler)
         self._backend.data.begin_pass(self.loader)
-        return Listing(sampler, seeder, moment)
+        is_frameworks = type(self.parts.sampler).__module__.startswith(("torch.", "paddle."))
+        return Listing(sampler if is_frameworks else map(_own_copy, sampler), seeder, moment)
 
     def read(self, jobs: Iterator[tuple[Any, str]], seeder: Seeder) -> Generator[Any, None, None]:
         """Yield the batch of each job: what the sampler gave, and the moment that seeds it."""
-        parts, source = self.parts, None
+        parts, source, collate = self.parts, None, self.parts.collate
         if parts.has_default_collate and parts.is_batched:
-            source = self._source_of_arrays()
+            source, collate = self._source_of_arrays(), self._backend.tensors.collate
         if source is not None:  # Gathering rows is quicker than any worker.
             gather = source.reader(seeder)
             return (list(gather((np.array(rows, np.int64), ""))) for rows, _ in jobs)
         generators = own_generators.generators_in([parts.dataset, parts.collate])
-        fetch = functools.partial(_fetch, parts.dataset, parts.collate, parts.is_batched)
+        fetch = functools.partial(_fetch, parts.dataset, collate, parts.is_batched)
         read = functools.partial(_seeded, fetch, seeder, generators)
         return batches(read, jobs, parts.workers, like=self.loader)
 
@@ -114,6 +115,11 @@ class OwnLoader:
             close()
 
 
+def _own_copy(rows: Any) -> Any:
+    """A batch sampler may clear its list and fill it again."""
+    return rows.copy() if type(rows) is list else rows
+
+
 def _set_up_worker(parent: int, seeder: Seeder, moment: str, number: int) -> None:
     signals.exit_with_parent(parent, number)
     seeder(f"{moment}/worker/{number}")
@@ -149,8 +155,7 @@ class Listing:
     def _list_more(self) -> None:
         room = _MOST_INDICES
         for rows in self._sampler:
-            # A batch sampler may clear its list and fill it again.
-            self.batches.append(rows.copy() if type(rows) is list else rows)
+            self.batches.append(rows)
             if (room := room - (len(rows) if type(rows) is list else 16)) <= 0:
                 return
         self.is_whole = True

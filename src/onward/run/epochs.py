@@ -225,6 +225,7 @@ class Epochs:
         length = None if loader.is_stream else loader.length()
         plan = plan_pass(None, self._position.plan, start, length, exact=False)
         moment = f"pass/{at.done}/{number}{self._rank_in_seeds}"
+        self._parts.untracked.note_pass(original)
         if not loader.is_stream:
             return OwnFeed(context, loader, plan, moment)
         self._parts.untracked.ignore(

@@ -220,7 +220,15 @@ def numbers(copies: Sequence[Tensor]) -> list[Any]:
 
 
 def collate(samples: Sequence[Any]) -> Any:
-    return default_collate(list(samples))
+    """As `default_collate`, which is slow to make a tensor of the usual samples' labels."""
+    if set(map(type, samples)) != {tuple} or len(set(map(len, samples))) != 1:
+        return default_collate(list(samples))
+    return [
+        torch.from_numpy(np.array(column, np.int64))
+        if type(column[0]) is int and set(map(type, column)) == {int}
+        else default_collate(column)  # type: ignore[arg-type]
+        for column in zip(*samples, strict=True)
+    ]
 
 
 _on_host = torch.default_generator

@@ -59,7 +59,7 @@ def tree_digest(value: Any) -> int:
 
 def add_batch(digest: xxhash.xxh3_64, batch: Any) -> None:
     """Add what a batch has on the host. This runs in every step, so it takes the shortest way."""
-    for part in batch if type(batch) is tuple else (batch,):
+    for part in batch if type(batch) in (tuple, list) and len(batch) <= _ITEMS else (batch,):
         if (ops := backends.tensors_of(part)) is None:
             _add(digest, part, _DEPTH, reads_device=False)
         elif ops.device(part) is None and ops.is_dense(part):

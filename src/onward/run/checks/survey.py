@@ -152,13 +152,19 @@ class Survey:
         names = [each.name for each in self._loaders if not ids.isdisjoint(_parts_of(each.value))]
         return any(map(_EVALUATION.search, (name, *names)))
 
-    def unnamed_iterators(self) -> list[Untracked]:
-        """The iterators that only a `for` or a `zip` holds. This searches the whole heap."""
-        found = []
+    def unnamed_iterators(self, read_by_run: set[int]) -> list[Untracked]:
+        """The iterators that only a `for` or a `zip` holds. This searches the whole heap.
+
+        `read_by_run` has the `id` of each loader that needs no search.
+        """
+        found, done = [], set(read_by_run)
         for name, loader in self._loaders:
             sampler = object_graph.attributes(loader).get("batch_sampler")
             if sampler is None or _EVALUATION.search(name) or self.coverage.has(loader):
                 continue
+            if id(loader) in done:
+                continue
+            done.add(id(loader))
             holders = gc.get_referrers(sampler)
             holders += gc.get_referrers(*(each for each in holders if type(each) is dict))
             found += [Untracked(name, "loader", x) for x in holders if _position(x) is not None]

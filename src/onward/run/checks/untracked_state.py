@@ -48,6 +48,7 @@ class UntrackedState:
         self._containers: set[int] = set()  # The ids of those that the loop began with.
         self._seen: dict[tuple[int, str], _Seen] = {}
         self._unnamed: list[tuple[str, Callable[[], Any]]] = []
+        self._read_by_run: set[int] = set()  # The `id` of the loader of the latest pass.
         self._copies = Copies(findings)
 
     def ignore(self, objects: tuple[Any, ...]) -> None:
@@ -75,13 +76,16 @@ class UntrackedState:
         self._rebound = {name: _identity(new) for name, _, new in self._replaced(survey)}
         self._copies.begin_loop(survey, is_resumed=is_resumed)
 
+    def note_pass(self, loader: Any) -> None:
+        self._read_by_run = {id(loader)}
+
     def end_loop(self) -> None:
-        self._seen, self._unnamed = {}, []
+        self._seen, self._unnamed, self._read_by_run = {}, [], set()
 
     def look(self, survey: Survey, *, is_first: bool, search_heap: bool) -> None:
         """Notice what has changed since the last look in this loop."""
         if search_heap:
-            unnamed = survey.unnamed_iterators()
+            unnamed = survey.unnamed_iterators(self._read_by_run)
             self._unnamed = [(each.name, object_graph.reference(each.value)) for each in unnamed]
         iterators = [Untracked(name, "loader", each()) for name, each in self._unnamed]
         earlier, self._seen = self._seen, {}
