@@ -4,6 +4,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader, DistributedSampler
 
 import onward
 
@@ -35,15 +36,19 @@ def retrieval_accuracy(encoder, images):
 config = onward.parse_args("config.yaml")
 with onward.start(config) as run:
     images = torch.tensor(load_digits().images, dtype=torch.float32)[:, None] / 16
-    loader, unseen = onward.Loader(images[:1440], config.batch_size), images[1440:].to(run.device)
+    train, unseen, ranks = images[:1440], images[1440:].to(run.device), onward.dist.world_size()
+    sampler = DistributedSampler(train, ranks, onward.dist.rank(), seed=run.seed)
+    loader = DataLoader(train, config.batch_size // ranks, sampler=sampler)
     layers = nn.Flatten(), nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()
     encoder = run.parallel(nn.Sequential(*layers, nn.Linear(256, 32)))
     optimizer = torch.optim.AdamW(encoder.parameters(), config.lr)
     run.track(encoder=encoder, optimizer=optimizer)
 
-    for _ in run.epochs(config.epochs):
+    for epoch in run.epochs(config.epochs):
+        sampler.set_epoch(epoch)
         for _, batch in run.batches(loader):
-            first, second = (run.gather(encoder(augmented(batch))) for _ in range(2))
+            views = (augmented(batch.to(run.device)) for _ in range(2))
+            first, second = (run.gather(encoder(view)) for view in views)
             loss = contrastive_loss(first, second, config.temperature)
             optimizer.zero_grad()
             loss.backward()

@@ -108,6 +108,13 @@ def test_a_paused_run_is_found_although_more_of_its_config_now_counts_as_secret(
     assert "already finished" in Job(["train.py"], 1, "none").succeed().output
 
 
+def test_a_run_of_format_2_continues_from_within_an_epoch():
+    shutil.copytree(FIXTURES / "format-2-epochs", ".", dirs_exist_ok=True)
+    [folder] = Path("runs").iterdir()
+    assert "at step 5" in Job(["train.py"]).succeed().output
+    assert (folder / "metrics.jsonl").read_text() == Path("unbroken.jsonl").read_text()
+
+
 def test_a_saved_file_of_format_1_loads():
     state = onward.load(FIXTURES / "format-1" / "saved.safetensors", framework="numpy")
     assert repr(state) == repr({"half": np.float32([1.5]), 1: (np.float32(2), {3}, None)})
