@@ -70,7 +70,8 @@ class Location:
         """The size of each file below this prefix, by its relative name."""
         found = self._filesystem.find(self.path, detail=True)
         prefix = self.path.strip("/") + "/"
-        sizes = {name.lstrip("/"): info["size"] for name, info in found.items()}
+        # Older versions of fsspec give a file that is asked for by its own path no details.
+        sizes = {name.lstrip("/"): info.get("size", 0) for name, info in found.items()}
         return {
             name[len(prefix) :]: size for name, size in sizes.items() if name.startswith(prefix)
         }
