@@ -111,7 +111,8 @@ class Location:
         Files are copied in the order that `last` gives their names, and removed in the reverse.
         """
         if self._has_folders:
-            self._filesystem.mv(self.path, other.path)
+            rename = os.rename if self._local else self._filesystem.mv
+            rename(self.path, other.path)
             return
         names = sorted(self.files(), key=last)
         for name in names:
