@@ -1,5 +1,8 @@
 """A plain `backward` within `run.epochs`, `run.gather`, and DataLoaders on several ranks."""
 
+import pickle
+import warnings
+
 import numpy as np
 import pytest
 
@@ -181,3 +184,13 @@ def evaluated(kit):
 def test_an_evaluation_counts_each_sample_of_a_dataloader_once():
     expected = [(list(range(11)), 5), ([2, 4, 9], 5), (list(range(6)), 2.5)]
     assert launch(evaluated, 2).results() == [expected] * 2
+
+
+def test_a_parallel_model_can_still_be_pickled_and_scripted_without_onward(torch_kit):
+    torch = torch_kit.lib
+    with onward.start(dir="run") as run:
+        model = run.parallel(torch.nn.Linear(1, 1))
+        with model.no_sync(), warnings.catch_warnings(action="ignore"):
+            scripted = run.parallel(torch.jit.script(model))
+            assert scripted(torch.ones(1)) == model(torch.ones(1))
+    assert b"onward" not in pickle.dumps(model)

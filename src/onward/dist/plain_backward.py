@@ -15,26 +15,29 @@ from onward.errors import OnwardError
 
 _BUCKET_VALUES = 1 << 24
 
-# The `id` of each model that is inside its `no_sync`. A model holds only that number and the
-# function below, so it can still be copied and pickled.
-_held_back: set[int] = set()
 
+class _NoSync:
+    """A model's `no_sync`. That of a copy or a pickle does nothing, and needs no `onward`."""
 
-@contextlib.contextmanager
-def _no_sync(model_id: int) -> Iterator[None]:
-    was_held_back = model_id in _held_back
-    _held_back.add(model_id)
-    try:
-        yield
-    finally:
-        if not was_held_back:
-            _held_back.discard(model_id)
+    def __init__(self) -> None:
+        self.is_entered = False
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        before, self.is_entered = self.is_entered, True
+        try:
+            yield
+        finally:
+            self.is_entered = before
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (contextlib.nullcontext,)
 
 
 def give_no_sync(model: Any) -> None:
     """Give a model DDP's `no_sync`, unless it is a wrapper that has its own."""
-    if not hasattr(type(model), "no_sync"):
-        model.no_sync = functools.partial(_no_sync, id(model))
+    if not hasattr(type(model), "no_sync") and type(getattr(model, "no_sync", None)) is not _NoSync:
+        model.no_sync = _NoSync()
 
 
 class PlainBackward:
@@ -87,7 +90,7 @@ class PlainBackward:
             if not any(wrapper.is_exchanging() for wrapper in replica.wrappers):
                 return
             self.tally.note_exchange(number)  # Now, since the wrapper waits before `_exchange`.
-        elif id(replica.model) in _held_back:
+        elif getattr(getattr(replica.model, "no_sync", None), "is_entered", False):
             return
         if not self._reached:
             self._backend.sync.after_this_backward(self._exchange)
