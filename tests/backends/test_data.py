@@ -1,6 +1,7 @@
 """The `Data` protocol, on torch and Paddle."""
 
 import contextlib
+import gc
 import itertools
 import os
 import random
@@ -15,6 +16,8 @@ from onward import backends
 
 @pytest.fixture
 def data(kit):
+    # A forked worker that collected an earlier test's iterator could wait for its threads.
+    gc.collect()
     return backends.named(kit.name).data
 
 
