@@ -12,7 +12,7 @@ import numpy as np
 from onward import backends
 from onward.backends.protocol import Backend, LoaderParts
 from onward.data import own_generators
-from onward.data.source import Source, batches, samples_of
+from onward.data.source import Source, batches, is_iterable_dataset, read_seeded, samples_of
 from onward.data.stream import has_own_position
 from onward.dist import signals
 from onward.dist.seeding import Seeder, generators_kept
@@ -33,7 +33,7 @@ class OwnLoader:
 
     def __init__(self, loader: Any, parts: LoaderParts, backend: Backend) -> None:
         self.loader, self.parts, self._backend = loader, parts, backend
-        self.is_stream = any(x.__name__ == "IterableDataset" for x in type(parts.dataset).__mro__)
+        self.is_stream = is_iterable_dataset(parts.dataset)
 
     def length(self) -> int | None:
         """The number of batches, if the loader claims to know it."""
@@ -59,7 +59,7 @@ class OwnLoader:
             return (list(gather((np.array(rows, np.int64), ""))) for rows, _ in jobs)
         generators = own_generators.generators_in([parts.dataset, parts.collate])
         fetch = functools.partial(_fetch, parts.dataset, collate, parts.is_batched)
-        read = functools.partial(_seeded, fetch, seeder, generators)
+        read = functools.partial(read_seeded, fetch, seeder, generators)
         return batches(read, jobs, parts.workers, like=self.loader)
 
     def _source_of_arrays(self) -> Source | None:
@@ -98,7 +98,7 @@ class OwnLoader:
                 return
             if number >= done:
                 job = taken if parts.is_batched else taken[0], f"{moment}/{number}/collate"
-                batch = _seeded(parts.collate, seeder, generators, job)
+                batch = read_seeded(parts.collate, seeder, generators, job)
                 yield batch, copy.deepcopy(parts.dataset.state_dict()) if has_state else None
 
     def _stream_in_workers(
@@ -127,14 +127,6 @@ def _set_up_worker(parent: int, seeder: Seeder, moment: str, number: int) -> Non
 
 def _fetch(dataset: Any, collate: Callable[[Any], Any], is_batched: bool, rows: Any) -> Any:
     return collate(samples_of(dataset, rows) if is_batched else dataset[rows])
-
-
-def _seeded(read: Callable[[Any], Any], seeder: Seeder, generators: list[Any], job: Any) -> Any:
-    seeder(job[1])
-    if not generators:
-        return read(job[0])
-    with own_generators.seeded(generators, seeder.seed, job[1]):
-        return read(job[0])
 
 
 class Listing:

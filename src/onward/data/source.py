@@ -29,9 +29,14 @@ class ShortBatch(NamedTuple):
     samples: int  # How many were readable.
 
 
+def is_iterable_dataset(dataset: Any) -> bool:
+    """Whether it derives from a framework's `IterableDataset`."""
+    return any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
+
+
 def is_stream(dataset: Any) -> bool:
     """Whether the dataset is iterated, and not indexed. Raises if it is no dataset at all."""
-    iterable = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
+    iterable = is_iterable_dataset(dataset)
     if not iterable and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
         return False
     one_shot = isinstance(dataset, Iterator) and not hasattr(dataset, "state_dict")
@@ -134,19 +139,13 @@ class Source:
             return functools.partial(self._read_unseeded, framework)
         seeds_its_own = active_run.get().first_format >= 2
         generators = own_generators.generators_in(self.users_objects) if seeds_its_own else []
-        return functools.partial(self._read, framework, seeder, generators)
+        collated = functools.partial(self._collated, framework)
+        return functools.partial(read_seeded, collated, seeder, generators)
 
     @property
     def users_objects(self) -> list[Any]:
         """The objects whose code runs when a batch is read."""
         return [] if self.gathers else [self.dataset, self._collate_fn]
-
-    def _read(self, framework: str, seeder: Seeder, generators: list[Any], job: Job) -> Any:
-        seeder(job[1])
-        if not generators:
-            return self._collated(framework, job[0])
-        with own_generators.seeded(generators, seeder.seed, job[1]):
-            return self._collated(framework, job[0])
 
     def _read_unseeded(self, framework: str, job: Job) -> Any:
         return self._collated(framework, job[0])
@@ -161,6 +160,18 @@ class Source:
         if unreadable and len(rows) not in _lengths(batch):
             return ShortBatch(batch, len(rows) - unreadable)
         return batch
+
+
+def read_seeded(
+    read: Callable[[Any], Any], seeder: Seeder, generators: list[Any], job: tuple[Any, str]
+) -> Any:
+    """Read a job's rows, with the global generators and `generators` seeded for its moment."""
+    rows, moment = job
+    seeder(moment)
+    if not generators:
+        return read(rows)
+    with own_generators.seeded(generators, seeder.seed, moment):
+        return read(rows)
 
 
 def _is_unreadable(sample: Any) -> bool:
