@@ -153,7 +153,11 @@ def test_a_planted_read_of_the_device_is_noticed():
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("move", "tensors on two devices"), ("numpy", "holds the interpreter's lock")],
+    [
+        ("move", "tensors on two devices"),
+        ("numpy", "holds the interpreter's lock"),
+        ("synchronize", "a snapshot whose copies have not arrived"),
+    ],
 )
 def test_a_planted_misuse_of_the_device_is_noticed(fault, message):
     job = launch(everything, fault=fault).wait()
@@ -161,9 +165,8 @@ def test_a_planted_misuse_of_the_device_is_noticed(fault, message):
     assert message in job.output
 
 
-@pytest.mark.parametrize("fault", ["generator", "synchronize"])
-def test_a_planted_loss_of_state_is_noticed(fault):
-    """The device's generator is not seeded, or a save does not wait for its copies."""
+def test_a_device_generator_that_is_not_seeded_is_noticed():
+    fault = "generator"
     unbroken = launch(everything, dir="unbroken", fault=fault).wait()
     launch(everything, stop_at=4, fault=fault).wait()
     resumed = launch(everything, fault=fault).wait()

@@ -28,6 +28,7 @@ from torch.optim import optimizer
 from torch.utils import _foreach_utils, _pytree, backend_registration
 
 from onward.backends.torch import devices, tensors
+from onward.checkpoints.snapshot import Snapshots
 
 aten = torch.ops.aten
 
@@ -243,6 +244,14 @@ def _pin_memory(x):
     return x if _is_pinned(x) else _counted_like(torch.empty_like(x), pinned=True).copy_(x)
 
 
+def _take_snapshot(*arguments, take=Snapshots.take):
+    """Another thread may read a snapshot at once, so a later wait for the device is too late."""
+    snapshot = take(*arguments)
+    if _arriving:
+        _refuse("a snapshot whose copies have not arrived")
+    return snapshot
+
+
 def _select_device(wanted, local_rank):
     tensors.use_generator_of(DEVICE)
     return DEVICE
@@ -259,4 +268,4 @@ optimizer._foreach_supported_types.append(DeviceTensor)
 _foreach_utils._foreach_supported_types.append(DeviceTensor)
 torch.autograd.set_multithreading_enabled(False)
 torch.empty, torch.Tensor.pin_memory = _empty, _pin_memory
-devices.select_device = _select_device
+devices.select_device, Snapshots.take = _select_device, _take_snapshot
