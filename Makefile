@@ -2,14 +2,14 @@
 PYTHON ?= python3
 
 NEEDS_demo := -e . scikit-learn
-FOR_TESTS := -e '.[plot,report,s3,slurm,tensorboard]' paddlepaddle scikit-learn \
+FOR_TESTS := -e '.[parquet,plot,report,s3,slurm,tensorboard,zstd]' paddlepaddle scikit-learn \
 	pytest pytest-xdist pytest-timeout hypothesis psutil 'moto[server]' playwright \
 	asyncssh paramiko pillow datasets gymnasium hydra-core ipykernel tensorboard torchmetrics
 NEEDS_test := $(FOR_TESTS) ruff mypy types-PyYAML import-linter mkdocs 'mkdocstrings[python]'
 OLD_TOOLS := aiobotocore==2.13.1 boto3==1.34.131 moto==5.0.11 cfn-lint==1.8.2 datasets==2.19.2 \
 	huggingface-hub==0.24.7 pandas==2.1.4 pyarrow==15.0.2 scikit-learn==1.4.2 scipy==1.11.4
-NEEDS_bench := -e '.[plot,report]' paddlepaddle accelerate hydra-core lightning-fabric mmengine \
-	torchdata
+NEEDS_bench := -e '.[parquet,plot,report]' paddlepaddle accelerate hydra-core lightning-fabric mmengine \
+	torchdata datasets pillow tokenizers webdataset zephon
 
 .PHONY: demo test oldest bench chaos scripts
 .PRECIOUS: .venv-%/ready
@@ -42,7 +42,7 @@ scripts: .venv-test/ready
 # Here each dependency is held at its lower bound, beside test tools of the same age.
 .venv-oldest/ready: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv .venv-oldest
-	grep -v hatchling pyproject.toml | grep -oE '[A-Za-z0-9]+>=[0-9.]+' | sed 's/>=/==/' \
+	grep -v hatchling pyproject.toml | grep -oE '[A-Za-z0-9.]+>=[0-9.]+' | sed 's/>=/==/' \
 		> .venv-oldest/bounds.txt
 	grep -E '^(paddlepaddle|pytest)' constraints.txt >> .venv-oldest/bounds.txt
 	.venv-oldest/bin/pip install --quiet -c .venv-oldest/bounds.txt torch==2.13.0 $(FOR_TESTS) \

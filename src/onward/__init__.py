@@ -20,7 +20,8 @@ _HOMES = {
     "metrics.accuracy": ["accuracy"],
     "data.pad": ["pad", "Padded"],
     "data.loader": ["Loader"],
-    "data.orders": ["Mix"],
+    "data.mix": ["Mix"],
+    "data.shards.dataset": ["Shards"],
     "data.cycle": ["cycle"],
     "optim": ["set_lr", "decay_groups", "orthogonal_"],
     "checkpoints.save_load": ["save", "load"],
@@ -45,9 +46,10 @@ if TYPE_CHECKING:
     from onward.config.load import merge as merge
     from onward.data.cycle import cycle as cycle
     from onward.data.loader import Loader as Loader
-    from onward.data.orders import Mix as Mix
+    from onward.data.mix import Mix as Mix
     from onward.data.pad import Padded as Padded
     from onward.data.pad import pad as pad
+    from onward.data.shards.dataset import Shards as Shards
     from onward.errors import CheckpointError as CheckpointError
     from onward.errors import ConfigError as ConfigError
     from onward.errors import OnwardError as OnwardError

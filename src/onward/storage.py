@@ -30,7 +30,7 @@ def common_length(first: bytes, second: bytes) -> int:
     return bisect.bisect(lengths, False, key=lambda n: first[:n] != second[:n])
 
 
-def _open_filesystem(url: str) -> tuple[Any, str]:
+def open_filesystem(url: str) -> tuple[Any, str]:
     """Return fsspec's file system for `url`, and the path within it."""
     from fsspec.core import url_to_fs
 
@@ -55,7 +55,7 @@ class Location:
 
     def __init__(self, url: str | os.PathLike[str], _opened: tuple[Any, str] | None = None) -> None:
         self.url = os.fspath(url).rstrip("/")
-        self._filesystem, self.path = _opened or _open_filesystem(self.url)
+        self._filesystem, self.path = _opened or open_filesystem(self.url)
         self._local = "local" in self._filesystem.protocol
         self._has_folders = self._local or "sftp" in self._filesystem.protocol
 

@@ -148,13 +148,3 @@ def test_a_stream_with_state_that_it_does_not_tell_resumes_by_replay(torch_kit, 
     for step in (3, 4, 6, None):
         rows = script(workers, dir="run", stop_at=step)
     assert (rows, len(rows)) == (script(0, dir="unbroken"), 10)
-
-
-def test_a_second_loader_cannot_take_a_stream_over():
-    def train(run, stream):
-        for total in (2, 4):
-            for step in run.steps(onward.Loader(stream, 4, collate_fn=str), steps=total):
-                list(step)
-
-    with pytest.raises(OnwardError, match="through another Loader"), onward.start() as run:
-        train(run, ShuffledInPlace())

@@ -86,8 +86,8 @@ def test_on_one_rank(kit, script, expected):
         ({"names": ["model"]}, "has `extra`, which nothing tracks"),
         ({"names": ["model", "extra", "new"]}, "`new` is tracked, but"),
         ({"norm": False}, "not in the saved weights: `3.weight`.*not in the model: `1.weight`"),
-        ({"count": 41}, "length was 40 and is now 41.*from these weights"),
-        ({"size": 4}, "batch size was 8 and is now 4"),
+        ({"count": 39}, "length was 40 and is now 39.*from these weights"),
+        ({"size": 4, "resume": False}, "batch size was 8 and is now 4.*same place in the data"),
     ],
 )
 def test_a_resume_that_does_not_fit_is_refused_and_loses_nothing(kit, change, expected):
@@ -100,7 +100,7 @@ def test_a_resume_that_does_not_fit_is_refused_and_loses_nothing(kit, change, ex
     with pytest.raises(SystemExit):
         script(stop_at=1)
     with pytest.raises(OnwardError, match=expected):
-        script(**change, resume=True)
+        script(**{"resume": True, **change})
     script()
     assert onward.open_run("run").checkpoints == [1, 2]
 

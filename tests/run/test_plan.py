@@ -9,13 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onward import Loader, OnwardError
+from onward.run.data_plan import timeline_of
 from onward.run.plan import loop_request, plan_loop
 
 
 def plan(loader=None, *, after=None, stored=None, step=0, best=None, exact=False, **length):
     request = loop_request(loader, length.get("steps"), length.get("epochs"))
     options = {"step": step, "best_step": best, "exact": exact}
-    return plan_loop(request, after, stored, previous_dataset=loader and loader.dataset, **options)
+    return plan_loop(
+        request, after, stored, previous_sources=[loader and loader.dataset], **options
+    )
+
+
+def epochs_in(loop, loader):
+    timeline = timeline_of(loader, loop, loop.start)
+    return [timeline.place(step).epoch for step in range(loop.start, loop.total)]
 
 
 def ended(loop, step=None):
@@ -33,7 +41,7 @@ def test_loops_over_one_loader_give_the_positions_and_epochs_of_a_single_loop(si
     loader, previous, found = Loader(range(size), batch), None, []
     for total in sorted(totals):
         previous = ended(loop := plan(loader, after=previous, steps=total))
-        found += [(i + loop.offset, loop.epoch_of(i)) for i in range(loop.start, loop.total)]
+        found += enumerate(epochs_in(loop, loader), loop.start + loop.offset)
     per_epoch = len(range(0, size, batch))
     assert found == [(i, i // per_epoch) for i in range(max(totals))]
 
@@ -41,16 +49,15 @@ def test_loops_over_one_loader_give_the_positions_and_epochs_of_a_single_loop(si
 @pytest.mark.parametrize(("end", "epoch"), [(0, 0), (2, 1), (3, 1), (4, 2)])
 def test_other_data_begins_with_a_whole_epoch_of_its_own(end, epoch):
     first = ended(plan(Loader(range(12), 4), epochs=5), end)
-    second = plan(Loader(range(10), 2), after=first, epochs=epoch + 2)
-    epochs = [second.epoch_of(i) for i in range(second.start, second.total)]
-    assert epochs == [epoch] * 5 + [epoch + 1] * 5
+    second = plan(loader := Loader(range(10), 2), after=first, epochs=epoch + 2)
+    assert epochs_in(second, loader) == [epoch] * 5 + [epoch + 1] * 5
     assert (second.start, (second.start + second.offset) % 5) == (end, 0)
 
 
 def test_a_loop_without_data_keeps_the_count_of_epochs():
     first = ended(plan(Loader(range(12), 4), epochs=2))
     second = ended(plan(after=first, steps=9))
-    assert (second.epoch_of(7), plan(Loader(range(8), 4), after=second, epochs=3).total) == (2, 11)
+    assert (second.first_epoch, plan(Loader(range(8), 4), after=second, epochs=3).total) == (2, 11)
 
 
 def test_a_total_that_is_already_reached_is_refused_with_the_total_to_write():

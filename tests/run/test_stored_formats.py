@@ -50,9 +50,11 @@ def read_json(path):
 
 
 def timeless(manifest):
-    """Without what format 2 has added: the checks' part, and a stream's position a step earlier."""
+    """Without what format 2 has added: the checks' part, anchors, and more of a stream."""
+    loops = [loop | {"anchors": None} for loop in manifest["phases"]]
     files = {name: entry for name, entry in manifest["files"].items() if "_stream" not in name}
-    return manifest | dict.fromkeys(("time", "checksum", "format")) | {"files": files}
+    blanked = dict.fromkeys(("time", "checksum", "format", "checks"))
+    return manifest | blanked | {"files": files, "phases": loops}
 
 
 def train(name, ranks, **variables):
@@ -80,13 +82,17 @@ def test_a_new_run_stores_what_the_release_stored_and_what_the_checks_need(name)
     assert train(name, ranks, ONWARD_STOP_AT=step).statuses == [75] * ranks
     [released] = (fixture / "runs").iterdir()
     folder = Path("runs", released.name)
-    assert (folder / "metrics.jsonl").read_bytes() == (released / "metrics.jsonl").read_bytes()
+    # After step 5, that script changes its batch size. The release began a new epoch there.
+    alike = 5 if name == "loops" else step
+    new, old = ((each / "metrics.jsonl").read_bytes().splitlines() for each in (folder, released))
+    assert len(new) == len(old)
+    assert [
+        a for a, b in zip(new, old, strict=True) if a != b and json.loads(a)["step"] <= alike
+    ] == []
     assert onward.open_run(folder).checkpoints == onward.open_run(released).checkpoints
-    for old in released.glob("checkpoints/*/manifest.json"):
-        new = folder / old.relative_to(released)
-        assert timeless(read_json(new)) | {"checks": None} == timeless(read_json(old)) | {
-            "checks": None
-        }
+    for path in released.glob("checkpoints/*/manifest.json"):
+        new, old = read_json(folder / path.relative_to(released)), read_json(path)
+        assert old["step"] > alike or timeless(new) == timeless(old)
     old, new = (read_json(each / "run.json") for each in (released, folder))
     assert [new.pop(key) for key in ("first_format", "deterministic", "keep")] == [2, True, 1]
     assert list(new) == list(old)

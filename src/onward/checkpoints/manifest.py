@@ -42,12 +42,15 @@ class LoopPlan(msgspec.Struct, frozen=True):
     first_epoch: int
     data: dict[str, Any]  # The properties of the loader that decide which samples a step holds.
     fingerprint: list[Any] = msgspec.field(name="sketch")  # Of the dataset.
-    offset: int  # A step's index plus this is its position in the loader's order.
-    per_epoch: int  # The steps in an epoch, or 0 if the data has no epochs.
+    offset: int  # A step's index plus this is the number of its batch in the loader's order.
+    per_epoch: int  # The steps in an epoch at the first batch size, or 0 if the data has no epochs.
     micro_batches: list[int]  # The size of each, over all ranks.
     end: int | None = None  # The step at which the loop ended, which a `break` makes early.
     best_before: int | None = None  # The step that had the best score when the loop began.
     epochs: EpochPosition | msgspec.UnsetType = msgspec.UNSET  # Only `run.epochs` has it.
+    # Where the data stands, in samples: see `data/timeline.py`. `run.steps` has one, under "", and
+    # `run.epochs` has one for each `Loader`. Format 1 has none.
+    anchors: dict[str, dict[str, Any]] = {}
 
     @property
     def is_within_epoch(self) -> bool:
@@ -57,9 +60,6 @@ class LoopPlan(msgspec.Struct, frozen=True):
     def is_within_first_epoch(self) -> bool:
         """That epoch needs no checkpoint to begin on, since the script builds its state."""
         return bool(self.epochs and self.epochs.passes and self.epochs.done == self.first_epoch)
-
-    def epoch_of(self, index: int) -> int:
-        return (index + self.offset) // self.per_epoch if self.per_epoch else self.first_epoch
 
 
 class BestScore(msgspec.Struct, frozen=True):

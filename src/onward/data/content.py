@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from onward import backends, object_graph
-from onward.data.orders import Mix, parts_of
+from onward.data.mix import Mix, parts_of
 from onward.data.source import Columns, unwrapped
 
 _MOST_NUMBERS = 2_000_000  # Of a larger column, some rows are taken.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from onward.data.loader import Loader, reader_of
+from onward.data.loader import Loader, has_position
 from onward.errors import OnwardError
 
 
@@ -19,6 +19,7 @@ class Cycle:
         self.loader = loader
         self.epoch: int = getattr(loader, "epoch", 0)
         self._batches: Iterator[Any] | None = None
+        self._is_restored = False
 
     def __iter__(self) -> "Cycle":
         return self
@@ -32,11 +33,14 @@ class Cycle:
             for batch in self._batches:
                 return batch
             self.epoch += 1
-        if isinstance(self.loader, Loader) and reader_of(self.loader).stream is None:
+        if isinstance(self.loader, Loader) and has_position(self.loader):
             self.epoch = max(self.epoch, self.loader.epoch)  # Its position may have been restored.
         self._batches = self._begin()
+        was_restored, self._is_restored = self._is_restored, False
         for batch in self._batches:
             return batch
+        if was_restored:  # The position may have been saved after an epoch's last batch.
+            return next(self)
         raise OnwardError(
             f"The loader gave no batch in epoch {self.epoch}, so it cannot be cycled. Is it empty, "
             "smaller than a batch with `drop_last`, or a generator that can be read only once?"
@@ -75,6 +79,7 @@ class Cycle:
         """Go to the position that `state_dict` returned."""
         self.loader.load_state_dict(state["loader"])
         self.epoch, self._batches = getattr(self.loader, "epoch", state["epoch"]), None
+        self._is_restored = True
 
 
 def cycle(loader: Any) -> Cycle:

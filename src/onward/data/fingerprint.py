@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import xxhash
 
 from onward import backends
 from onward.backends.protocol import Array
-from onward.data.orders import Mix, parts_of
+from onward.data.mix import Mix, parts_of
 from onward.data.source import Columns, unwrapped
 
 # Checkpoints hold fingerprints, so a change to these limits would refuse stored runs.
@@ -19,11 +20,12 @@ _VALUES = 4096  # Of an array.
 _DEPTH = 3  # Of lists and dicts inside a sample.
 
 
-def fingerprint(dataset: Any) -> list[Any]:
+def fingerprint(dataset: Any, lengths: Sequence[int] = ()) -> list[Any]:
     """Describe a dataset in a few numbers, which `same_data` compares.
 
     The fingerprint covers a subset's indices, and up to 32 rows of arrays and lists. It runs none
-    of the dataset's code, so it sees nothing inside a dataset class of the user's own.
+    of the dataset's code, so it sees nothing inside a dataset class of the user's own. With
+    `lengths`, it describes only so many samples at the start of the dataset, or of each in a mix.
 
     Returns:
         A hash of the integers and the text, followed by two numbers for each array of floats: a
@@ -31,7 +33,11 @@ def fingerprint(dataset: Any) -> list[Any]:
         other hardware may have rounded them differently.
     """
     digest = _Digest()
-    digest.add_dataset(*unwrapped(dataset))
+    if type(dataset) is Mix and lengths:
+        for part, length in zip(parts_of(dataset), lengths, strict=True):
+            digest.add_dataset(*part, length)
+    else:
+        digest.add_dataset(*unwrapped(dataset), *lengths)
     return digest.result()
 
 
@@ -53,21 +59,25 @@ class _Digest:
     def result(self) -> list[Any]:
         return [self._hash.hexdigest(), *self._sums]
 
-    def add_dataset(self, dataset: Any, kept: Array | None) -> None:
+    def add_dataset(self, dataset: Any, kept: Array | None, length: int = sys.maxsize) -> None:
         if kept is not None:
-            self._hash.update(np.ascontiguousarray(kept).data)
+            self._hash.update(np.ascontiguousarray(kept[:length]).data)
+            length = sys.maxsize
         members = vars(dataset) if hasattr(dataset, "__dict__") else {}
         if type(dataset) is Mix:
             for part in parts_of(dataset):
                 self.add_dataset(part.dataset, part.kept)
         elif type(dataset).__name__ == "ConcatDataset":
             for inner in members.get("datasets", ()):
-                self.add_dataset(*unwrapped(inner))
+                if length > 0 or not len(inner):
+                    self.add_dataset(*unwrapped(inner), length)
+                length -= len(inner)
         elif members.get("_indices") is not None and hasattr(dataset, "_fingerprint"):
             # A Hugging Face dataset after `shuffle`, `select` or `train_test_split`.
-            self._hash.update(members["_indices"].column(0).to_numpy().tobytes())
+            self._hash.update(members["_indices"].column(0).to_numpy()[:length].tobytes())
         elif type(dataset) in (Columns, list, tuple) and len(dataset):
-            for row in np.unique(np.linspace(0, len(dataset) - 1, _ROWS).astype(np.int64)).tolist():
+            last = min(len(dataset), length) - 1
+            for row in np.unique(np.linspace(0, last, _ROWS).astype(np.int64)).tolist():
                 self._add_value(dataset[row], 0)
 
     def _add_value(self, value: Any, depth: int) -> None:

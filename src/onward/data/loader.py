@@ -1,26 +1,19 @@
 """`Loader`: batches whose content is a function of a seed and a position."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from onward.backends.protocol import Array
 from onward.data.batch_reader import BatchReader
-from onward.data.source import Collate, without_count
+from onward.data.plain_passes import PlainPasses
+from onward.data.shard_passes import ShardPasses
+from onward.data.shard_stream import ShardStream
+from onward.data.source import Collate, NoLengthError
+from onward.data.stream import Stream
+from onward.data.timeline import whole_number
 from onward.dist import world
 from onward.errors import OnwardError
-
-
-class NoLengthError(OnwardError, TypeError):
-    """A stream has no length. It is also a TypeError, which `list` and progress bars expect."""
-
-
-def _whole_number(name: str, value: Any, least: int) -> int:
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and operator.index(value) >= least:
-            return operator.index(value)
-    raise OnwardError(f"`{name}` is {value!r}. It must be a whole number, {least} or more.")
 
 
 class Loader:
@@ -32,12 +25,13 @@ class Loader:
     they were.
 
     Every rank makes its own loader, with the same arguments and the whole dataset. The loader's
-    methods never wait for another rank.
+    methods never wait for another rank, except that all ranks must iterate over `Shards` together.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`; an array or a tensor; a tuple or dict
-            of arrays; or an iterable dataset, which is read in its own order.
+            of arrays; `Shards`; a `Mix`; or an iterable dataset, which is read in its own order.
         batch_size: The global batch size. With 256 on 4 ranks, each rank gets 64 samples a step.
+            It may be a function of `step.index` or, in a plain loop, of the batch's number.
         micro_batch_size: The most samples that a rank gets at once. A larger share of a batch
             comes in several micro-batches.
         shuffle: Whether each epoch has a random order of its own.
@@ -46,8 +40,9 @@ class Loader:
             the open run, or 0 if no run is open.
         num_workers: The number of processes that read ahead. With 0, this process reads.
         collate_fn: Makes a batch from a list of samples. The default is the framework's own.
-        order: Replaces shuffling. `order(step)` or `order(step, rng)` returns the `batch_size`
-            indices of that step, and `rng` is a NumPy generator that is seeded for the step.
+        order: Replaces shuffling. `order(step)` or `order(step, rng)` returns the indices of
+            that step, which may be more or fewer than `batch_size`. `rng` is a NumPy generator
+            that is seeded for the step.
         weights: Replaces shuffling. With one weight for each sample, samples are drawn with
             replacement in proportion to their weights.
         sharded: Says that an iterable dataset already gives each rank its own samples. Otherwise
@@ -69,7 +64,7 @@ class Loader:
     def __init__(
         self,
         dataset: Any,
-        batch_size: int,
+        batch_size: int | Callable[[int], int],
         *,
         micro_batch_size: int | None = None,
         shuffle: bool = True,
@@ -82,8 +77,10 @@ class Loader:
         sharded: bool = False,
     ) -> None:
         self.dataset = dataset
-        self.batch_size = _whole_number("batch_size", batch_size, 1)
-        self.micro_batch_size = micro_batch_size and _whole_number(
+        self.batch_size = (
+            batch_size if callable(batch_size) else whole_number("batch_size", batch_size, 1)
+        )
+        self.micro_batch_size = micro_batch_size and whole_number(
             "micro_batch_size", micro_batch_size, 1
         )
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
@@ -92,15 +89,19 @@ class Loader:
             self.batch_size,
             shuffle=self.shuffle,
             drop_last=self.drop_last,
-            num_workers=_whole_number("num_workers", num_workers, 0),
-            seed=seed if seed is None else _whole_number("seed", seed, 0),
+            num_workers=whole_number("num_workers", num_workers, 0),
+            seed=seed if seed is None else whole_number("seed", seed, 0),
             collate_fn=collate_fn,
             order=order,
             weights=weights,
             sharded=sharded,
         )
         self.epoch = 0
-        self._done = 0  # The number of batches of that epoch that have been yielded.
+        self._passes: PlainPasses | ShardPasses | None = None  # It has the place in that epoch.
+        if (stream := self._reader.stream) is None:
+            self._passes = PlainPasses(self._reader, self.micro_batch_size)
+        elif isinstance(stream, ShardStream):
+            self._passes = ShardPasses(self._reader, stream, self.micro_batch_size)
         self._continues = True  # Whether the next pass goes on from there, or starts a new epoch.
         self._loads = 0  # The calls of `load_state_dict`, which a pass in progress must follow.
 
@@ -116,17 +117,17 @@ class Loader:
 
     @num_workers.setter
     def num_workers(self, count: int) -> None:
-        self._reader.use_workers(_whole_number("num_workers", count, 0))
+        self._reader.use_workers(whole_number("num_workers", count, 0))
 
     def __len__(self) -> int:
-        """The number of steps, or global batches, in an epoch.
+        """The number of steps, or global batches, in the epoch `epoch`.
 
         Raises:
             OnwardError: If the dataset is iterable. The error is also a `TypeError`.
         """
-        if self._reader.stream is not None:
+        if not isinstance(self._passes, PlainPasses):
             raise NoLengthError("An iterable dataset has no epochs to count. Use `steps=`.")
-        return self._reader.steps_per_epoch
+        return self._passes.length(self.epoch)
 
     def indices(self, position: int) -> Array:
         """Say which samples a global batch holds, without reading them.
@@ -135,52 +136,45 @@ class Loader:
             position: The number of the batch. It counts from 0, on through the epochs.
 
         Returns:
-            The `batch_size` indices into the dataset. A short last batch is topped up.
+            The indices into the dataset. A short last batch is topped up.
 
         Examples:
             >>> Loader(range(5), 2, shuffle=False).indices(2).tolist()
             [4, 0]
         """
-        if self._reader.stream is not None:
+        if not isinstance(self._passes, PlainPasses):
             raise OnwardError("An iterable dataset has no indices.")
-        return self._reader.indices(position)
+        return self._passes.indices(position)
 
     def __iter__(self) -> Iterator[Any]:
         """Yield this rank's batches of one epoch. After a `break`, the next pass is a new epoch."""
         if not self._continues:
-            self.epoch, self._done = self.epoch + 1, 0
+            self._go_to_start_of(self.epoch + 1)
         self._continues = False
         if hasattr(self.dataset, "set_epoch"):  # Each worker's copy still has the previous epoch.
             self.close()
-        if (stream := self._reader.stream) is None:
-            return self._pass(self.epoch, self._done, self._loads)
+        if not isinstance(stream := self._reader.stream, Stream):
+            return self._pass(self.epoch, self._loads)
         # A short last batch would give the ranks unequal numbers of batches, and DDP would hang.
         drop_last = self.drop_last or world.is_distributed()
-        micro_batch_size = self.micro_batch_size or self.batch_size
-        return stream.plain_pass(
-            self.epoch, self.batch_size, micro_batch_size, drop_last, self.seed
-        )
+        size = self._reader.rules.size
+        return stream.plain_pass(self.epoch, size, self.micro_batch_size, drop_last, self.seed)
 
-    def _pass(self, epoch: int, done: int, loads: int) -> Iterator[Any]:
-        reader = self._reader
-        layout = reader.plain_layout(self.micro_batch_size)
+    def _pass(self, epoch: int, loads: int) -> Iterator[Any]:
         while True:
-            if (
-                loads != self._loads
-            ):  # The script made this iterator before the position was loaded.
-                epoch, done, loads, self._continues = self.epoch, self._done, self._loads, False
+            # The script may have made this iterator before it loaded a position.
+            if loads != self._loads:
+                epoch, loads, self._continues = self.epoch, self._loads, False
                 self.close()
-            with reader.plain_pass(layout, epoch, done) as read:
-                for self._done in range(done + 1, layout.per_epoch + 1):
-                    if not epoch and self._done - 1 in (0, layout.per_step):
-                        reader.note_read(int(self._done > 1))
-                    yield without_count(read())
+            with contextlib.closing(self._place().batches(epoch)) as batches:
+                for batch in batches:
+                    yield batch
                     if loads != self._loads:
                         break
             if loads == self._loads:
                 break
         if self.epoch == epoch:  # Otherwise the script has chosen another epoch during the pass.
-            self.epoch, self._done, self._continues = epoch + 1, 0, True
+            self._go_to_start_of(epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass.
@@ -201,13 +195,26 @@ class Loader:
             True
         """
         if not (self._continues and epoch == self.epoch):
-            self.epoch, self._done, self._continues = _whole_number("epoch", epoch, 0), 0, True
+            self._go_to_start_of(whole_number("epoch", epoch, 0))
+
+    def _go_to_start_of(self, epoch: int) -> None:
+        self.epoch, self._continues = epoch, True
+        if self._passes is not None:
+            self._passes.restart()
+
+    def _place(self) -> PlainPasses | ShardPasses:
+        if self._passes is None:
+            raise OnwardError(
+                "A loader cannot tell its position in an iterable dataset. Train with `run.steps`, "
+                "which saves the position, or save the dataset's own `state_dict`."
+            )
+        return self._passes
 
     def _order_settings(self) -> dict[str, Any]:
         """What the order of the batches depends on. Saved positions hold these keys."""
         return {
             "samples": self._reader.samples,
-            "batch_size": self.batch_size,
+            "batch_size": batch_size_of(self),
             "drop_last": self.drop_last,
             "shuffle": self.shuffle,
             "seed": self.seed,
@@ -222,7 +229,7 @@ class Loader:
             A dict of a few numbers, for `load_state_dict`.
 
         Raises:
-            OnwardError: If the dataset is iterable.
+            OnwardError: If the dataset is iterable, and not `Shards`.
 
         Examples:
             >>> loader = Loader(range(6), 2, collate_fn=list)
@@ -231,16 +238,7 @@ class Loader:
             >>> state["epoch"], state["step"]
             (0, 1)
         """
-        if self._reader.stream is not None:
-            raise OnwardError(
-                "A loader cannot tell its position in an iterable dataset. Train with `run.steps`, "
-                "which saves the position, or save the dataset's own `state_dict`."
-            )
-        layout = self._reader.plain_layout(self.micro_batch_size)
-        finished = self._done >= layout.per_epoch > 0
-        epoch, done = (self.epoch + 1, 0) if finished else (self.epoch, self._done)
-        step, micro_batch = divmod(done, layout.per_step)
-        return {**self._order_settings(), "epoch": epoch, "step": step, "micro_batch": micro_batch}
+        return {**self._order_settings(), **self._place().state(self.epoch)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position, so that the next pass gives the rest of that epoch.
@@ -268,9 +266,8 @@ class Loader:
                     f"This position was saved with {name}={state[name]}, and the loader has "
                     f"{name}={value}, so its batches differ. Use the saved value, or start anew."
                 )
-        per_step = self._reader.plain_layout(self.micro_batch_size).per_step
+        self._place().go_to(state)
         self.epoch, self._continues, self._loads = state["epoch"], True, self._loads + 1
-        self._done = state["step"] * per_step + state["micro_batch"]
 
     def close(self) -> None:
         """End the worker processes, which otherwise live as long as the loader.
@@ -289,6 +286,16 @@ class Loader:
 def reader_of(loader: Loader) -> BatchReader:
     """The internal side of a loader, for the rest of `onward`."""
     return loader._reader  # noqa: SLF001  The loader's public names belong to users.
+
+
+def batch_size_of(loader: Any) -> int | str | None:
+    """The batch size of any loader, as it is stored."""
+    return "a function" if callable(loader.batch_size) else loader.batch_size
+
+
+def has_position(loader: Loader) -> bool:
+    """Whether `state_dict` works."""
+    return not isinstance(reader_of(loader).stream, Stream)
 
 
 def next_epoch_of(loader: Loader) -> int:

@@ -20,7 +20,9 @@ def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     return x
 
 
-def permute(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+def permute(
+    positions: NDArray[np.int64], size: int, seed: int, epoch: int | str
+) -> NDArray[np.int64]:
     """The samples that stand at `positions` when `size` samples are shuffled for `epoch`.
 
     Time and memory depend on the number of positions only. Stored runs rely on these values.

@@ -22,6 +22,10 @@ Collate = Callable[[list[Any]], Any]
 Job = tuple[Array, str]
 
 
+class NoLengthError(OnwardError, TypeError):
+    """A stream has no length. It is also a TypeError, which `list` and progress bars expect."""
+
+
 class ShortBatch(NamedTuple):
     """A batch from which `collate_fn` had to drop unreadable samples."""
 

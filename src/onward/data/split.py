@@ -30,10 +30,13 @@ def micro_batch_sizes(
     """The sizes of the micro-batches of one global batch, over all ranks.
 
     Without a `micro_batch_size`, the run keeps the sizes that it has used so far, which are
-    `before`. If there would be fewer micro-batches than ranks, each rank gets one instead.
+    `before`, or their number if the batch size has changed. If there would be fewer micro-batches
+    than ranks, each rank gets one instead.
     """
     check_feeds_all_ranks(batch_size, ranks)
     sizes = by_size(batch_size, micro_batch_size) if micro_batch_size else before or []
+    if sizes and sum(sizes) != batch_size:
+        sizes = even(batch_size, min(batch_size, len(sizes)))
     return sizes if len(sizes) >= ranks else even(batch_size, ranks)
 
 
@@ -47,3 +50,15 @@ def slices(sizes: list[int], start: int = 0) -> list[slice]:
     """Consecutive slices of these sizes: [3, 2] gives `0:3` and `3:5`."""
     edges = itertools.accumulate(sizes, initial=start)
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
+
+
+def plain_cuts(
+    size: int, used: int, micro_batch_size: int | None, rank: int, ranks: int
+) -> list[slice]:
+    """This rank's micro-batches in a plain loop, of a batch of `size` that has `used` samples."""
+    check_feeds_all_ranks(size, ranks)
+    largest_share = -(-size // ranks)
+    # The count is the same on each rank, since unequal counts would hang the script's own DDP.
+    count = min(-(-largest_share // (micro_batch_size or largest_share)), size // ranks)
+    local = shard_range(used, rank, ranks)
+    return slices([n for n in even(len(local), count) if n], local.start)

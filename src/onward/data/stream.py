@@ -1,5 +1,6 @@
 """Iterable datasets: reading them a step at a time, and continuing from a saved position."""
 
+import bisect
 import copy
 import itertools
 from collections.abc import Callable, Generator, Iterator
@@ -31,6 +32,10 @@ def has_own_position(dataset: Any) -> bool:
     return hasattr(dataset, "state_dict") and not _has_shuffle_buffer(dataset)
 
 
+def _count_at(counts: list[list[int]], step: int) -> int:
+    return counts[bisect.bisect(counts, step, key=lambda change: change[0]) - 1][1]
+
+
 class Stream:
     """An iterable dataset, and how far a run has read it.
 
@@ -40,7 +45,8 @@ class Stream:
             all the samples and keeps its share.
         position: Where the stream stood after the last step that was handed out: the "epoch", the
             samples "taken" in that epoch, the "steps" read in all, and the dataset's own "state"
-            or None. With a state, "before" is the position one step earlier. The run tracks this
+            or None. With a state, "before" is the position one step earlier. "counts" has each
+            step at which the samples to a step changed, with their new number. The run tracks this
             dict, so checkpoints hold its keys.
     """
 
@@ -49,6 +55,21 @@ class Stream:
         self._collate_fn = collate_fn
         self.position: dict[str, Any] = {"epoch": 0, "taken": 0, "steps": 0, "state": None}
         self._last: _Reader | None = None  # The reader of the last call of `steps`.
+        self._plain_steps = 0
+
+    @property
+    def users_objects(self) -> list[Any]:
+        return [self.dataset]
+
+    def take_over(self, earlier: "Stream") -> None:
+        """Go on from where another loader over the same dataset has left it."""
+        self.position, self._last = earlier.position, earlier.hand_over()
+        if self._last is not None:
+            self._last.use_collate(self._collate())
+
+    def hand_over(self) -> "_Reader | None":
+        last, self._last = self._last, None
+        return last
 
     def step_back(self) -> bool:
         """Make the last step the next one to read, if the position allows it."""
@@ -60,16 +81,18 @@ class Stream:
             return False
         return True
 
+    def _collate(self) -> Collate:
+        return self._collate_fn or backends.current_tensors().collate
+
     def _reader(self, seed: int, epoch: int, name: str = "") -> "_Reader":
-        collate = self._collate_fn or backends.current_tensors().collate
         # All ranks get the same draws. Otherwise a dataset that shuffles and then takes its rank's
         # shard would give the ranks overlapping samples.
-        return _Reader(self.dataset, collate, Seeder(seed), name, epoch)
+        return _Reader(self.dataset, self._collate(), Seeder(seed), name, epoch)
 
     def steps(
         self,
         steps: range,
-        sizes: list[int],
+        sizes_of: Callable[[int], list[int]],
         seed: int,
         workers: int,
         on_reread: Callable[[int, int], None],
@@ -81,22 +104,52 @@ class Stream:
 
         Args:
             steps: The indices of the steps to read.
-            sizes: The sizes of a step's micro-batches, over all ranks.
+            sizes_of: Gives the sizes of a step's micro-batches, over all ranks.
             seed: The loader's seed.
             workers: The loader's number of workers.
             on_reread: A dataset with no state of its own gets back to `position` by being read
                 again. This is called after each such step, with the steps done and their total.
             compare_ranks: False if this rank alone opens the stream again, after a failed read.
         """
-        local = split.shard_range(len(sizes), world.rank(), world.world_size())
-        cuts = (
-            split.slices(sizes[local.start : local.stop])
-            if self.sharded
-            else split.slices(sizes)[local.start : local.stop]
-        )
-        count = cuts[-1].stop if self.sharded else sum(sizes)
-        # If the last loop read in this process, its reader is at the position and goes on. If a
-        # worker read, only the worker's copy advanced, and this reader has to catch up.
+        reader, behind = self._nearest_reader(seed)
+        first = sizes_of(steps.start)
+        if compare_ranks:
+            reader.fingerprint_next(min(first) if self.sharded else sum(first))
+        # Format 1 stores no counts while they are constant.
+        counts = self.position.get("counts") or [[0, self._job(sizes_of, steps.start - 1)[0]]]
+        done = self.position["steps"]
+        passed = ((_count_at(counts, step), list[Any]()) for step in range(done - behind, done))
+        jobs = itertools.chain(passed, (self._job(sizes_of, step) for step in steps))
+        # One worker at most, so that the order does not depend on how a dataset splits among them.
+        loaded = batches(reader.read, jobs, min(workers, 1))
+        try:
+            for number in range(behind):
+                next(loaded)
+                on_reread(number + 1, behind)
+            for step, (micro_batches, position, first_samples) in enumerate(loaded, steps.start):
+                if first_samples is not None:
+                    self._check_ranks(first_samples)
+                if position["state"] is not None and active_run.get().first_format >= 2:
+                    self.position["before"] = {key: self.position[key] for key in position}
+                if (count := self._job(sizes_of, step)[0]) != _count_at(counts, done):
+                    counts = [*counts, [done, count]]
+                if len(counts) > 1 or active_run.get().first_format >= 2:
+                    self.position["counts"] = counts
+                self.position.update(position)
+                done += 1
+                yield from micro_batches
+        except Exception:
+            self._last = None  # It has stopped within a step.
+            raise
+        finally:
+            loaded.close()
+
+    def _nearest_reader(self, seed: int) -> tuple["_Reader", int]:
+        """A reader, and the number of steps by which it is behind the position.
+
+        If the last loop read in this process, its reader is at the position and goes on. If a
+        worker read, only the worker's copy advanced, and this reader has to catch up.
+        """
         reader, behind = self._last or self._reader(seed, 0), 0
         if self.position["state"] is None:
             # Read the earlier epochs again too, since each may leave the dataset shuffled anew.
@@ -104,33 +157,17 @@ class Stream:
         elif reader.steps != self.position["steps"]:
             (reader := self._reader(seed, 0)).resume(self.position)
         self._last = reader
-        if compare_ranks:
-            reader.fingerprint_next(min(sizes) if self.sharded else count)
-        jobs = itertools.chain(
-            itertools.repeat((count, []), behind),
-            (
-                (count, [(cut, f"load/{step}/{n}") for cut, n in zip(cuts, local, strict=True)])
-                for step in steps
-            ),
-        )
-        # One worker at most, so that the order does not depend on how a dataset splits among them.
-        loaded = batches(reader.read, jobs, min(workers, 1))
-        try:
-            for number in range(behind):
-                next(loaded)
-                on_reread(number + 1, behind)
-            for micro_batches, position, first_samples in loaded:
-                if first_samples is not None:
-                    self._check_ranks(first_samples)
-                if position["state"] is not None and active_run.get().first_format >= 2:
-                    self.position["before"] = {key: self.position[key] for key in position}
-                self.position.update(position)
-                yield from micro_batches
-        except Exception:
-            self._last = None  # It has stopped within a step.
-            raise
-        finally:
-            loaded.close()
+        return reader, behind
+
+    def _job(
+        self, sizes_of: Callable[[int], list[int]], step: int
+    ) -> tuple[int, list[tuple[slice, str]]]:
+        sizes = sizes_of(step)
+        local = split.shard_range(len(sizes), world.rank(), world.world_size())
+        own = sizes[local.start : local.stop]
+        cuts = split.slices(own, 0 if self.sharded else sum(sizes[: local.start]))
+        moments = (f"load/{step}/{number}" for number in local)
+        return sum(own if self.sharded else sizes), list(zip(cuts, moments, strict=True))
 
     def _check_ranks(self, local: list[Any]) -> None:
         """Check that `sharded` is right, from each rank's fingerprint of its first samples."""
@@ -161,16 +198,23 @@ class Stream:
             yield number * ranks + rank if self.sharded else number, len(samples), batch
 
     def plain_pass(
-        self, epoch: int, batch_size: int, micro_batch_size: int, drop_last: bool, seed: int
+        self,
+        epoch: int,
+        size_of: Callable[[int], int],
+        micro_batch_size: int | None,
+        drop_last: bool,
+        seed: int,
     ) -> Iterator[Any]:
         """Yield this rank's share of each global batch of one epoch, in micro-batches."""
         reader = self._reader(seed, epoch, "plain")
-        local = split.shard_range(batch_size, world.rank(), world.world_size())
-        count, first = (len(local), 0) if self.sharded else (batch_size, local.start)
-        # The largest share sets the number of micro-batches, so that it is equal on all ranks.
-        largest = -(-batch_size // world.world_size())
-        cuts = split.slices(split.even(len(local), -(-largest // micro_batch_size)), first)
         for number in itertools.count():
+            batch_size = size_of(self._plain_steps)
+            local = split.shard_range(batch_size, world.rank(), world.world_size())
+            count, first = (len(local), 0) if self.sharded else (batch_size, local.start)
+            # The largest share sets the number of micro-batches, so that it is equal on all ranks.
+            largest = -(-batch_size // world.world_size())
+            sizes = split.even(len(local), -(-largest // (micro_batch_size or largest)))
+            cuts = split.slices(sizes, first)
             with generators_kept():
                 samples = reader.take(count)
                 if len(samples) < (count if drop_last else 1):
@@ -182,6 +226,7 @@ class Stream:
                     for cut in cuts
                     if samples[cut]
                 ]
+            self._plain_steps += 1
             yield from pieces
 
 
@@ -201,6 +246,9 @@ class _Reader:
         self._state: Any = None
         self._samples: Iterator[Any] | None = None
         self._to_fingerprint = 0
+
+    def use_collate(self, collate: Collate) -> None:
+        self._collate = collate
 
     def fingerprint_next(self, count: int) -> None:
         """Make the next step that is handed out come with a fingerprint of `count` samples."""

@@ -44,6 +44,12 @@ class _Pickler(pickle.Pickler):
         )
 
 
+def pickled(value: Any) -> bytes:
+    """A pickle for another process, in which tensors are arrays."""
+    _Pickler(stream := io.BytesIO(), protocol=5).dump(value)
+    return stream.getvalue()
+
+
 def _pack(value: Any) -> tuple[bytes, list[Array]]:
     """The head, which begins with S (small) or L (large), and the buffers to send after it."""
     buffers: list[Array] = []

@@ -9,6 +9,7 @@ from onward.dist import world
 from onward.errors import OnwardError
 from onward.run.context import Context
 from onward.run.feed import Feed
+from onward.run.layout import Layout
 
 
 class BackwardGuard:
@@ -16,17 +17,21 @@ class BackwardGuard:
 
     def __init__(self, context: Context, feed: Feed) -> None:
         self.has_seen_backward = False
-        self._context, replicas, sizes = context, context.replicas, feed.plan.micro_batches
-        has_one_each = len(sizes) == world.world_size() and not context.exact
-        self._is_needed = (
-            feed.is_divided
-            and replicas is not None
-            and not (has_one_each and replicas.allows_plain_backward(len(set(sizes)) == 1))
-        )
+        self._context = context
+        self._is_needed = any(map(self._needs_step_backward, feed.layouts.foreseen))
         # A resume, or an earlier loop, may have left gradients that are nobody's mistake.
         self._gradients_at_start = self._gradient_sizes() if self._is_needed else []
         self._weights_at_start = list(map(_size, self._parameters())) if self._is_needed else []
         self._has_gradients = False
+
+    def _needs_step_backward(self, layout: Layout) -> bool:
+        sizes, replicas = layout.sizes, self._context.replicas
+        has_one_each = len(sizes) == world.world_size() and not self._context.exact
+        return (
+            layout.is_divided
+            and replicas is not None
+            and not (has_one_each and replicas.allows_plain_backward(len(set(sizes)) == 1))
+        )
 
     def note_first_backward(self) -> None:
         context = self._context

@@ -1,24 +1,19 @@
 """Planning one call of `run.epochs`, and each pass within it."""
 
+import operator
 from typing import Any
 
 import msgspec
 
 from onward.checkpoints.manifest import ENDLESS, EpochPosition, LoopPlan
 from onward.data.fingerprint import fingerprint, same_data
-from onward.data.loader import Loader
+from onward.data.loader import Loader, reader_of
+from onward.data.timeline import Anchor, Place, Rules, Timeline
 from onward.dist import world
-from onward.run.plan import (
-    LoopRequest,
-    check_ranks_agree,
-    data_has_changed,
-    data_is_other,
-    data_of,
-    first_epoch_and_offset,
-    micro_batch_sizes,
-    other_kind_of_loop,
-    total_is_too_low,
-)
+from onward.run import data_plan
+from onward.run.plan import LoopRequest, other_kind_of_loop, total_is_too_low
+
+_EPOCHS_APART = 1_000_003
 
 
 def plan_epochs(
@@ -30,10 +25,7 @@ def plan_epochs(
     best_step: int | None,
 ) -> LoopPlan:
     """Plan a call of `run.epochs`. The arguments are those of `plan_loop`."""
-    start, first = (
-        (previous.end or 0) if previous else 0,
-        first_epoch_and_offset(previous, False, 0)[0],
-    )
+    start, first = (previous.end or 0, data_plan.epochs_begun(previous)) if previous else (0, 0)
     total = first + 1 if request.epochs is None else request.epochs
     if previous is not None and total <= first:
         raise total_is_too_low(request, start, first)
@@ -55,31 +47,70 @@ def plan_epochs(
     return msgspec.structs.replace(stored, epochs=epochs, micro_batches=ranks, **changed)
 
 
-def plan_pass(
-    loader: Loader | None, loop: LoopPlan, start: int, length: int | None, *, exact: bool
-) -> LoopPlan:
-    """Plan a pass in the current epoch of `loop`. `loader` is None for the script's own."""
+def plan_own_pass(loop: LoopPlan, start: int, length: int | None) -> LoopPlan:
+    """Plan a pass over the script's own loader, in the current epoch of `loop`."""
     assert loop.epochs
-    total, epoch = ENDLESS if length is None else start + length, loop.epochs.done
-    plan = msgspec.structs.replace(loop, start=start, total=total, first_epoch=epoch)
-    if loader is None:
-        return plan
-    data, per_epoch = data_of(loader), len(loader)
-    check_ranks_agree(data, fingerprint(loader.dataset) if world.is_distributed() else [])
-    sizes, offset = micro_batch_sizes(loader, None, exact), epoch * per_epoch - start
+    total = ENDLESS if length is None else start + length
+    return msgspec.structs.replace(loop, start=start, total=total, first_epoch=loop.epochs.done)
+
+
+def plan_pass(
+    loader: Loader, loop: LoopPlan, start: int, key: str, repeat: int, *, exact: bool
+) -> LoopPlan:
+    """Plan a pass over a `Loader`, whose anchor in `loop` has this `key`.
+
+    `repeat` counts the earlier passes over this loader in the epoch. Each has its own order.
+    """
+    assert loop.epochs
+    data, rules = data_plan.data_of(loader), reader_of(loader).rules
+    data_plan.check_ranks_agree(data, fingerprint(loader.dataset) if world.is_distributed() else [])
+    epoch, per_epoch = loop.epochs.done + repeat * _EPOCHS_APART, rules.steps_per_epoch(start)
+    offset = epoch * per_epoch - start
+    anchor = Anchor(segment := rules.first_segment(start, offset), start)
+    if key in loop.anchors and _may_follow(last := Anchor.from_stored(loop.anchors[key]), rules):
+        if last.end > start:  # The run is resuming within this pass.
+            anchor = last
+        else:  # The sources of a mix go on from where the last pass left them.
+            places = last.segment.sources_at(last.end)
+            sources = tuple(map(Place.with_length, places, rules.lengths[1:]))
+            segment = segment._replace(start=start, whole=segment.whole_at(start), sources=sources)
+            anchor = Anchor(segment, start)
+    total = Timeline(rules, anchor).first_step_of(epoch + 1, anchor.end)
     return msgspec.structs.replace(
-        plan, data=data, offset=offset, per_epoch=per_epoch, micro_batches=sizes
+        plan_own_pass(loop, start, total - start),
+        data=data,
+        offset=offset,
+        per_epoch=per_epoch,
+        micro_batches=data_plan.micro_batch_sizes(loader, rules.size(start), None, exact),
+        anchors={"": anchor.to_stored()},
     )
 
 
-def check_loaders_are_unchanged(stored: EpochPosition, now: dict[str, list[Any]]) -> None:
-    """Both have each loader's length, batch size, checksum of labels and fingerprint, by name."""
-    for name in stored.data.keys() & now.keys():
+def _may_follow(anchor: Anchor, rules: Rules) -> bool:
+    before, now = anchor.segment.lengths, rules.lengths
+    return len(before) == len(now) and all(map(operator.le, before, now))
+
+
+def check_loaders(
+    stored: EpochPosition, now: dict[str, list[Any]], flexible: set[str], *, accepts: bool
+) -> list[str]:
+    """Compare the loaders with the checkpoint's, and describe the changes that are accepted.
+
+    Args:
+        stored: Its `data` has what `now` has.
+        now: Each loader's length, batch size, checksum of labels and fingerprint, by its name.
+        flexible: The names of those that can go on with another batch size or a longer dataset.
+        accepts: Whether the user has asked to resume in spite of changes.
+    """
+    changes = []
+    for name in sorted(stored.data.keys() & now.keys()):
         before, after = stored.data[name], now[name]
-        for what, old, new in zip(
-            ("The dataset's length", "The batch size"), before, after, strict=False
-        ):
-            if old != new:
-                raise data_has_changed(f"{what} of `{name}`", old, new)
-        if before[2] != after[2] or not same_data(before[3], after[3]):
-            raise data_is_other(f"The data of `{name}`")
+        can_go_on = name in flexible and (before[0] or 0) <= (after[0] or 0)
+        named = zip(("The dataset's length", "The batch size"), before, after, strict=False)
+        for what, old, new in (each for each in named if each[1] != each[2]):
+            changes.append(f"{what} of `{name}` was {old} and is now {new}")
+            if not (can_go_on and accepts):
+                raise data_plan.data_has_changed(changes[-1], can_go_on=can_go_on)
+        if before[0] == after[0] and (before[2] != after[2] or not same_data(before[3], after[3])):
+            raise data_plan.data_is_other(f"The data of `{name}`")
+    return changes

@@ -18,14 +18,14 @@ from onward.run.backward_guard import BackwardGuard
 from onward.run.checks import passes
 from onward.run.checks.step_watch import StepWatch
 from onward.run.coordinator import Place
-from onward.run.epoch_plan import plan_pass
+from onward.run.epoch_plan import plan_own_pass, plan_pass
 from onward.run.epoch_starts import EpochStarts
 from onward.run.feed import Feed
 from onward.run.loop import InStep, Loop
 from onward.run.micro_batches import MicroBatches
 from onward.run.own_feed import OwnFeed, OwnStreamFeed
 from onward.run.parts import Parts
-from onward.run.plain_step import PlainStep
+from onward.run.plain_step import PlainStep, check_equal_shares
 from onward.run.plan import LoopRequest
 from onward.run.step import Step
 
@@ -52,9 +52,8 @@ class Epochs:
         self._has_had_pass = False
         self._is_resumable = False  # Whether a resume could come back to this point of the epoch.
         self._has_new_loader = False  # Whether this pass's loader was made within the loop.
-        self._after_pass: dict[
-            str, Hashable
-        ] = {}  # The untracked variables, as the last pass ended.
+        # The untracked variables, as the last pass ended.
+        self._after_pass: dict[str, Hashable] = {}
 
     @property
     def is_in_epoch(self) -> bool:
@@ -141,6 +140,7 @@ class Epochs:
         if self._is_catching_up:
             raise _pass_is_missing(at)
         coordinator, is_last = self._parts.coordinator, at.done + 1 == at.total
+        step.feed.note_place(step.index + self._has_batch(step))
         is_wanted = bool(at.passes) and self._starts.is_wanted(at.start, step.index + 1)
         if is_wanted:
             coordinator.request_save()
@@ -181,6 +181,8 @@ class Epochs:
         try:
             try:
                 feed = self._pass = self._open(loader)
+                for layout in () if as_steps else feed.layouts.foreseen:
+                    check_equal_shares(layout)
                 goes_on = self._enter_pass(feed, number)
             except BaseException as error:  # A script that catches it must not train on.
                 self._loop.interrupt(error)
@@ -212,6 +214,7 @@ class Epochs:
             start = at.passes[number]
         else:
             start = step.index + self._has_batch(step)
+            step.feed.note_place(start)
             name = states.name_of(original)
             self._position.update_epochs(
                 passes=[*at.passes, start],
@@ -219,18 +222,18 @@ class Epochs:
                 data=at.data | ({name: states.data[name]} if name in states.data else {}),
             )
         if isinstance(loader, Loader):
-            plan = plan_pass(loader, self._position.plan, start, len(loader), exact=context.exact)
-            return Feed(context, loader, plan, start, repeat)
+            key = states.name_of(loader) or f"pass {number}"
+            plan = plan_pass(loader, self._position.plan, start, key, repeat, exact=context.exact)
+            return Feed(context, loader, plan, start, key)
         states.note_pass(loader)
         length = None if loader.is_stream else loader.length()
-        plan = plan_pass(None, self._position.plan, start, length, exact=False)
+        plan = plan_own_pass(self._position.plan, start, length)
         moment = f"pass/{at.done}/{number}{self._rank_in_seeds}"
         self._parts.untracked.note_pass(original)
         if not loader.is_stream:
             return OwnFeed(context, loader, plan, moment)
-        self._parts.untracked.ignore(
-            (original,)
-        )  # The run reads it, through an iterator of its own.
+        # The run reads it, through an iterator of its own.
+        self._parts.untracked.ignore((original,))
         return OwnStreamFeed(context, loader, plan, moment, states)
 
     def _has_batch(self, step: InStep) -> bool:

@@ -91,7 +91,9 @@ class Evaluation:
     def _batch_size(self) -> int:
         loader, ranks, exact = self._loader, world.world_size(), self._context.exact
         samples = reader_of(loader).samples
-        size = loader.micro_batch_size or -(-loader.batch_size // (1 if exact else ranks))
+        size = loader.micro_batch_size or -(
+            -reader_of(loader).rules.size(0) // (1 if exact else ranks)
+        )
         if not exact and ranks <= samples <= size * (ranks - 1):
             return samples // ranks  # Some of torchmetrics crashes on a rank with no batch.
         return size
@@ -100,7 +102,13 @@ class Evaluation:
         context, reader, size = self._context, reader_of(self._loader), self._batch_size()
         device = context.accelerator
         progress = Progress(self._name, 0, -(-reader.samples // size) or None)
-        batches = reader.each_sample_once(self._name, size, device is not None, context.in_lockstep)
+        batches = reader.each_sample_once(
+            self._name,
+            size,
+            device is not None,
+            equal_counts=context.in_lockstep,
+            exact=context.exact,
+        )
         try:
             for number, count, batch in batches:
                 self._batch, self.is_repeat = (number, count), not count

@@ -1,78 +1,103 @@
 """`Feed`: this rank's micro-batches for the rest of one loop."""
 
+import functools
+import itertools
 import logging
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import xxhash
 
 from onward import active_run
+from onward.backends.protocol import Array
 from onward.checkpoints.manifest import ENDLESS, LoopPlan
-from onward.data import split
+from onward.data import orders
 from onward.data.changes import DatasetWatch
 from onward.data.loader import Loader, reader_of
 from onward.data.source import Job, without_count
-from onward.data.stream import Stream
-from onward.dist import world
 from onward.errors import OnwardError
 from onward.metrics.progress import Progress
+from onward.run import data_plan
 from onward.run.context import Context
+from onward.run.layout import Layout, Layouts
 
 logger = logging.getLogger("onward")
 
 _RESTARTS_BEFORE_WARNING = 20
-_EPOCHS_APART = 1_000_003
+_STEPS_KEPT = 256  # Of those whose indices a user's function has chosen, as workers read ahead.
+_hash = xxhash.xxh3_64_intdigest
+
+
+def _one(order: Callable[[range], Sequence[Array]], index: int) -> Array:
+    return order(range(index, index + 1))[0]
 
 
 class Feed:
-    """It also holds what all the steps of the loop have in common.
+    """For a dataset with indices, or no data. It also holds what the loop's steps have in common.
 
     Attributes:
         reader: The internal side of the loader, or None if the loop has no data.
         dataset: The dataset, if it has indices.
+        fixed_layout: The layout of every step, or None if the steps may differ in size.
         may_reread: Whether a resume is to load the last batch before its checkpoint again.
         data_is_fixed: False once the script has changed the dataset within the loop.
     """
 
-    def __init__(
-        self, context: Context, loader: Loader | None, plan: LoopPlan, first: int, repeat: int = 0
-    ) -> None:
-        """`first` is the index of the first step to take.
+    is_stream = False  # A stream has no indices, and can go back by one step at most.
 
-        `repeat` counts the earlier passes over this loader in one epoch. Each has its own order.
-        """
-        self.loader, self.plan = loader, plan
-        self.reader = None if loader is None else reader_of(loader)
+    def __init__(
+        self, context: Context, loader: Loader | None, plan: LoopPlan, first: int, key: str = ""
+    ) -> None:
+        """`first` is the index of the first step to take. `key` names the loader's anchor."""
+        self.loader, self.plan, self._key, self._context = loader, plan, key, context
+        self.reader = reader = None if loader is None else reader_of(loader)
         label = f"epoch {plan.first_epoch}, step" if plan.is_within_epoch else "step"
-        self.progress = Progress(label, first, None if plan.total == ENDLESS else plan.total)
-        self.dataset = None if loader is None or self.stream else loader.dataset
+        self.dataset = None if loader is None or self.is_stream else loader.dataset
         self.may_reread = loader is not None
-        count, ranks = len(plan.micro_batches), world.world_size()
-        self.local = split.shard_range(count, world.rank(), ranks)  # This rank's micro-batches.
-        self.batch_size = sum(plan.micro_batches)
-        # A sharded model needs every rank in every forward pass, so each has as many as rank 0.
-        self.rounds = -(-count // ranks) if context.in_lockstep else len(self.local)
-        # With a single micro-batch, its gradient is the step's however the script computes it.
-        self.is_divided = count > 1 or context.exact
+        self._timeline = None if loader is None else data_plan.timeline_of(loader, plan, first)
+        self.layouts = Layouts(context, loader, plan, first)
+        self._has_own_order = isinstance(getattr(reader, "order", None), orders.Custom)
+        sizes_vary = self._has_own_order or (loader is not None and callable(loader.batch_size))
+        self.fixed_layout = None if sizes_vary else self.layouts.planned
+        self.progress = Progress(label, first, None if plan.total == ENDLESS else plan.total)
         self.data_is_fixed = True
         # Such a batch follows from its indices, so it needs no digest of its own in every step.
         # That needs all steps between two sync points to have one feed, which epochs do not give.
-        self.is_from_arrays = bool(
-            self.reader and not self.reader.users_objects and not plan.epochs
-        )
-        self._offset = plan.offset + repeat * plan.per_epoch * _EPOCHS_APART
-        self._context = context
+        self.is_from_arrays = bool(reader and not reader.users_objects and not plan.epochs)
         self._batches: Generator[Any, None, None] | None = None  # None until a batch is needed.
         self._next = first, 0  # The step and the local micro-batch that `_batches` gives next.
         self._openings = 0
         self._sample_digests: dict[int, int] = {}  # Of the steps that have been asked for.
         self._epoch: int | None = None  # The one that the dataset has been told.
         self._watch: DatasetWatch | None = None
+        if reader is not None and not self.is_stream:
+            self._order = functools.partial(reader.order, self._timeline, reader.seed)  # type: ignore[arg-type]
+            self._indices = functools.lru_cache(_STEPS_KEPT)(functools.partial(_one, self._order))
 
-    @property
-    def stream(self) -> Stream | None:
-        return self.reader.stream if self.reader else None
+    def layout(self, index: int) -> Layout:
+        if self._timeline is None:
+            return self.layouts.planned
+        if self._has_own_order:
+            return self.layouts.of_size(len(self._indices(index)))
+        return self.layouts.of_size(self._timeline.segment(index).batch_size)
+
+    def epoch_of(self, index: int) -> int:
+        plan = self.plan
+        if plan.epochs:
+            return plan.first_epoch + (index >= plan.total)
+        if self._timeline is None or self.is_stream:
+            return plan.first_epoch
+        return self._timeline.place(index).epoch
+
+    def note_place(self, end: int) -> None:
+        """Tell the run's position where the data stands when `end` steps are finished."""
+        if self._timeline is not None and end > self.plan.start:
+            self._context.position.note_anchor(self._key, self._timeline.anchor(end).to_stored())
+
+    def step_back(self) -> bool:
+        """Make the last finished step the next to be read, and return whether that is possible."""
+        return True
 
     def has(self, index: int) -> bool:
         """Whether the data reaches to the step with this index."""
@@ -85,15 +110,15 @@ class Feed:
 
     def begin_step(self, index: int) -> None:
         """Tell the dataset of a new epoch before the script's own code, which may overrule it."""
-        if self._watch is not None and self.plan.epoch_of(index) != self._epoch:
+        if self._watch is not None and self.epoch_of(index) != self._epoch:
             self._apply_changes(self._watch)
             self._set_epoch(index)
             self._watch.has_changed()
 
     def _set_epoch(self, index: int) -> None:
-        epoch, reader = self.plan.epoch_of(index), self.reader
+        epoch, reader = self.epoch_of(index), self.reader
         is_new, self._epoch = epoch != self._epoch, epoch
-        if reader is None or reader.stream is not None or active_run.get().first_format < 2:
+        if reader is None or self.is_stream or active_run.get().first_format < 2:
             return
         if is_new and reader.set_epoch(epoch) and reader.num_workers:
             self._close_batches()
@@ -103,22 +128,22 @@ class Feed:
         if not watch.has_changed():
             return
         self.data_is_fixed = False
-        if self.reader and self.reader.num_workers and self.stream is None:
+        if self.reader and self.reader.num_workers and not self.is_stream:
             self._close_batches()
             if self._openings == _RESTARTS_BEFORE_WARNING:
                 logger.warning(
                     "The workers start again each time the dataset is changed. It is slow."
                 )
 
-    def load(self, index: int, number: int) -> Any:
-        """This rank's micro-batch `number` of a step, on the host. It may be a `ShortBatch`."""
+    def load(self, index: int, number: int, count: int) -> Any:
+        """Micro-batch `number` of this rank's `count`, on the host. It may be a `ShortBatch`."""
         began, watch = time.monotonic(), self._watch
         if watch is not None:
             self._apply_changes(watch)
         if self._batches is None or self._next != (index, number):
             self._batches = self._open(index, number)
-        if not number and index + self._offset < 2 and self.reader and self.stream is None:
-            self.reader.note_read(index + self._offset)
+        if index + self.plan.offset < 2 and not number and self.reader and not self.is_stream:
+            self.reader.note_read(index + self.plan.offset)
         try:
             batch = next(self._batches)
         except BaseException:
@@ -127,7 +152,7 @@ class Feed:
         finally:
             if watch is not None:
                 watch.reset()  # A dataset may change itself as it is read.
-        self._next = (index, number + 1) if number + 1 < len(self.local) else (index + 1, 0)
+        self._next = (index, number + 1) if number + 1 < count else (index + 1, 0)
         self.progress.add_wait(time.monotonic() - began)
         return batch
 
@@ -136,75 +161,49 @@ class Feed:
         if index < self.plan.start:
             raise OnwardError(f"Step {index} belongs to an earlier pass.")
         self._set_epoch(index)
-        return [without_count(self.load(index, number)) for number in range(len(self.local))]
+        count = len(self.layout(index).local)
+        return [without_count(self.load(index, number, count)) for number in range(count)]
 
     def gathered(self, index: int) -> list[Any]:
         """This rank's micro-batches of any step, if they come from arrays. It moves nothing."""
         assert self.reader is not None
-        indices, cuts = (
-            self.reader.indices(index + self._offset),
-            split.slices(self.plan.micro_batches),
-        )
-        return [self.reader.gather(indices[cuts[number]]) for number in self.local]
+        return [self.reader.gather(self._indices(index)[cut]) for _, cut in self.layout(index).cuts]
 
     def _open(self, index: int, skip: int) -> Generator[Any, None, None]:
         """The micro-batches from step `index` on, without the first `skip`."""
         self._close_batches()
         self._openings += 1
-        steps, reader = range(index, max(self.plan.total, index + 1)), self.reader
-        if reader is None:
+        steps = range(index, max(self.plan.total, index + 1))
+        if self.reader is None:
             return (None for _ in steps)
-        if reader.stream is not None:
-            return self._open_stream(reader.stream, steps)
-        local, offset, seed, digests = (
-            self.local,
-            self._offset,
-            reader.seed,
-            self._sample_digests,
-        )
-        slices = split.slices(self.plan.micro_batches)[local.start : local.stop]
-        cuts = list(zip(local, slices, strict=True))
+        jobs = itertools.chain.from_iterable(self._jobs(steps))
+        pin = self._context.accelerator is not None
+        return self.reader.read(itertools.islice(jobs, skip, None), pin=pin)
 
-        def jobs() -> Iterator[Job]:
-            for step in steps:
-                indices = reader.order(step + offset, seed)
-                digests[step] = xxhash.xxh3_64_intdigest(indices.tobytes())
-                for number, cut in cuts[skip:] if step == index else cuts:
-                    yield indices[cut], f"load/{step}/{number}"
-
-        return reader.read(jobs(), pin=self._context.accelerator is not None)
-
-    def _open_stream(self, stream: Stream, steps: range) -> Generator[Any, None, None]:
-        assert self.reader is not None
-        bars: list[Progress] = []
-        watchdog = self._context.watchdog
-
-        def show_rereading(done: int, total: int) -> None:
-            bars[:] = bars or [Progress("rereading", 0, total)]
-            watchdog.note_progress()
-            bars[0].tick(done)
-
-        sizes, seed, workers = self.plan.micro_batches, self.reader.seed, self.reader.num_workers
-        return stream.steps(steps, sizes, seed, workers, show_rereading, self._openings == 1)
-
-    def pass_over_stream(self) -> None:
-        """Bring a stream to its saved position, without taking a step."""
-        assert self.stream is not None
-        self._openings += 1
-        for _ in self._open_stream(self.stream, range(0)):
-            pass
+    def _jobs(self, steps: range) -> Iterator[list[Job]]:
+        """Those of many steps at a time, since the processor's caches are cold between steps."""
+        while steps:
+            block = [self._indices(steps.start)] if self._has_own_order else self._order(steps)
+            cuts = self.layouts.of_size(len(block[0])).cuts
+            self._sample_digests.update(zip(steps, map(_hash, block), strict=False))  # type: ignore[arg-type]
+            yield [
+                (indices[cut], f"load/{step}/{number}")
+                for step, indices in zip(steps, block, strict=False)
+                for number, cut in cuts
+            ]
+            steps = steps[len(block) :]
 
     def samples_of(self, index: int) -> list[int] | None:
         """The dataset's indices in a step, or None if the data has no indices."""
-        if self.reader is None or self.stream is not None or index < self.plan.start:
+        if self.dataset is None or index < self.plan.start:
             return None
-        return list(self.reader.indices(index + self._offset).tolist())
+        return list(self._indices(index).tolist())
 
     def samples_digest(self, index: int) -> int:
         """A digest of the dataset's indices in a step, which is never 0."""
         digest = self._sample_digests.pop(index, None)
-        if digest is None and self.reader is not None and self.stream is None:
-            digest = xxhash.xxh3_64_intdigest(self.reader.indices(index + self._offset).tobytes())
+        if digest is None and self.dataset is not None:
+            digest = _hash(self._indices(index).tobytes())
         return (digest or 0) & 0xFFFFFFFF | 1
 
     def _close_batches(self) -> None:

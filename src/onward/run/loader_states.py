@@ -11,7 +11,7 @@ from onward.checkpoints.tree import flatten
 from onward.data import own_generators
 from onward.data.content import content_of
 from onward.data.fingerprint import fingerprint
-from onward.data.loader import Loader
+from onward.data.loader import Loader, batch_size_of, reader_of
 from onward.data.own_loader import OwnLoader, own_loader
 from onward.object_graph import is_a
 from onward.run.checks import sampling
@@ -61,7 +61,7 @@ def _is_value(value: Any) -> bool:
 
 def _described(loader: Any, dataset: Any) -> list[Any]:
     size = len(dataset) if hasattr(dataset, "__len__") else None
-    return [size, loader.batch_size, content_of(dataset).integers, fingerprint(dataset)]
+    return [size, batch_size_of(loader), content_of(dataset).integers, fingerprint(dataset)]
 
 
 class LoaderStates:
@@ -72,11 +72,13 @@ class LoaderStates:
     Attributes:
         stream: The state of the iterable dataset that is being read, if it has one.
         data: A description of each loader's dataset as the loop found it, by the loader's name.
+        flexible: The names of the loaders that are a `Loader`, whose position is in samples.
     """
 
     def __init__(self) -> None:
         self.stream: Any = None
         self.data: dict[str, list[Any]] = {}
+        self.flexible: set[str] = set()
         self._names: dict[int, str] = {}  # Of the loaders, by their `id`.
         self._holders: dict[str, Any] = {}
         self._first: dict[str, dict[str, int]] = {}  # The digests of their attributes.
@@ -84,13 +86,15 @@ class LoaderStates:
         self._is_replayed = False
 
     def find(self, survey: Survey) -> None:
-        self._names, self.data, self._is_replayed = {}, {}, False
+        self._names, self.data, self.flexible, self._is_replayed = {}, {}, set(), False
         found: list[tuple[str, Any]] = []
         for name, value in survey.variables:
             own = own_loader(value) if "batch_sampler" in object_graph.attributes(value) else None
             if (own or is_a(value, Loader)) and self._names.setdefault(id(value), name) == name:
                 found += ((f"{name}/{n}", x) for n, x in enumerate(_holders(own) if own else ()))
-                if not (survey.coverage.has(value.dataset) or (own and own.is_stream)):
+                self.flexible |= set() if own else {name}
+                is_stream = own.is_stream if own else reader_of(value).stream is not None
+                if not (survey.coverage.has(value.dataset) or is_stream):
                     self.data[name] = _described(value, value.dataset)
             elif _is_sampler(value) or plain_kind(value) == "generator":
                 found.append((name, value))

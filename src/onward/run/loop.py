@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from onward import object_graph
+from onward.data.mix import parts_of
 from onward.dist.signals import Paused, Suspended
 from onward.errors import OnwardError
 from onward.run import leaving
@@ -68,7 +69,7 @@ class Loop:
         self._parts, self._context, self._position = parts, parts.context, parts.context.position
         self._coordinator, self._signals = parts.coordinator, parts.signals
         self._checker = parts.checker
-        self._dataset: Callable[[], Any] = lambda: None  # That of the latest loop.
+        self._sources: list[Callable[[], Any]] = []  # The datasets of the latest loop.
 
     def raise_if_interrupted(self) -> None:
         if isinstance(self.state, Interrupted):
@@ -92,8 +93,8 @@ class Loop:
             )
         is_again, self.state = isinstance(self.state, Waiting), None
         try:
-            feed = enter_loop(self._parts, request, self._dataset(), is_again=is_again)
-            self._remember_dataset(request)
+            feed = enter_loop(self._parts, request, [x() for x in self._sources], is_again=is_again)
+            self._remember_sources(request)
             if feed is not None:
                 yield from train(feed)
                 self._signals.raise_if_received()
@@ -104,12 +105,16 @@ class Loop:
             self._checker.leave_loop()
         self._seed_after_loop()
 
-    def _remember_dataset(self, request: LoopRequest) -> None:
+    def _remember_sources(self, request: LoopRequest) -> None:
         """A container is known by its fingerprint, and a reference would keep its memory."""
-        dataset = None if request.loader is None else request.loader.dataset
-        self._dataset = object_graph.reference(
-            None if type(dataset) in (tuple, list, dict) else dataset
+        datasets = (
+            [part.dataset for part in parts_of(request.loader.dataset)]
+            if request.loader is not None
+            else []
         )
+        self._sources = [
+            object_graph.reference(None if type(x) in (tuple, list, dict) else x) for x in datasets
+        ]
 
     def _train(self, feed: Feed) -> Generator[Step, None, None]:
         context, position, probe = self._context, self._position, self._parts.probe
@@ -180,6 +185,8 @@ class Loop:
 
     def _carry_out(self, decision: Decision, feed: Feed, *, before_loop: bool = False) -> bool:
         """Return whether the loop has ended."""
+        if not before_loop:
+            feed.note_place(decision.step)
         if decision.ends_loop:
             self._position.end_loop(decision.step, decision.stop)
         if self._parts.committer.commit(decision, feed, before_loop=before_loop):

@@ -4,16 +4,20 @@ import contextlib
 import logging
 from typing import Any
 
-from onward.checkpoints.manifest import ENDLESS, LoopPlan
+import msgspec
+
+from onward.checkpoints.manifest import ENDLESS, EpochPosition, LoopPlan
 from onward.data.loader import Loader, reader_of
+from onward.data.stream import Stream
 from onward.dist import collectives, world
 from onward.errors import OnwardError
-from onward.run import loader_states
-from onward.run.epoch_plan import check_loaders_are_unchanged, plan_epochs
+from onward.run import data_plan, loader_states
+from onward.run.epoch_plan import check_loaders, plan_epochs
 from onward.run.feed import Feed
 from onward.run.parts import Parts
 from onward.run.plan import LoopRequest, plan_loop
 from onward.run.resume import LoopRole, Mode
+from onward.run.stream_feeds import StreamFeed
 
 logger = logging.getLogger("onward")
 
@@ -26,7 +30,7 @@ _RANKS_ARE_FIXED = (
 
 
 def enter_loop(
-    parts: Parts, request: LoopRequest, previous_dataset: Any, *, is_again: bool
+    parts: Parts, request: LoopRequest, previous_sources: list[Any], *, is_again: bool
 ) -> Feed | None:
     """Return the loop's feed, or None if it has no step to take. All ranks must call."""
     position = parts.context.position
@@ -47,8 +51,8 @@ def enter_loop(
         return None
     plan = stored
     if role is LoopRole.TRAIN:
-        plan = _plan(parts, request, stored, previous_dataset)
-        feed = Feed(parts.context, request.loader, plan, position.step)
+        plan = _plan(parts, request, stored, previous_sources)
+        feed = parts.streams.feed(request.loader, plan, position.step)
         if plan.is_within_epoch and is_again:
             raise OnwardError(
                 "The loop was interrupted within an epoch, and is saved. To go on with that epoch, "
@@ -77,7 +81,7 @@ def enter_loop(
 
 
 def _plan(
-    parts: Parts, request: LoopRequest, stored: LoopPlan | None, previous_dataset: Any
+    parts: Parts, request: LoopRequest, stored: LoopPlan | None, previous_sources: list[Any]
 ) -> LoopPlan:
     context, position, best = parts.context, parts.context.position, parts.writer.best
     saved = parts.resume.pending.manifest if parts.resume.pending else None
@@ -91,8 +95,7 @@ def _plan(
             if epochs.ranks_are_fixed and saved.ranks != world.world_size() and plan.end is None:
                 raise OnwardError(_RANKS_ARE_FIXED.format(saved.ranks, world.world_size()))
             if plan.end is None or saved.ranks == world.world_size():
-                data = parts.loader_states.data
-                collectives.decided_by_main(lambda: check_loaders_are_unchanged(epochs, data))
+                return _with_loaders_checked(parts, plan, epochs)
         return plan
     plan = plan_loop(
         request,
@@ -101,11 +104,36 @@ def _plan(
         step=position.step,
         best_step=best.step if best else None,
         exact=context.exact,
-        previous_dataset=previous_dataset,
+        previous_sources=previous_sources,
         # A loss that gathers over the ranks then still sees the whole batch.
         one_per_rank=gathers and saved is not None and saved.ranks != world.world_size(),
+        accepts_changes=bool(context.settings.resume),
     )
+    if stored is not None:
+        changed = data_plan.differences(stored.data, plan.data)
+        _note_changes(parts, [data_plan.described(key, stored.data, plan.data) for key in changed])
     return plan if parts.probe is None else parts.probe.adjusted(plan)
+
+
+def _with_loaders_checked(parts: Parts, plan: LoopPlan, epochs: EpochPosition) -> LoopPlan:
+    states, accepts = parts.loader_states, bool(parts.context.settings.resume)
+    changes = collectives.decided_by_main(
+        lambda: check_loaders(epochs, states.data, states.flexible, accepts=accepts)
+    )
+    if not changes:
+        return plan
+    _note_changes(parts, changes)
+    data = {name: states.data.get(name, before) for name, before in epochs.data.items()}
+    return msgspec.structs.replace(plan, epochs=msgspec.structs.replace(epochs, data=data))
+
+
+def _note_changes(parts: Parts, changes: list[str]) -> None:
+    for change in changes:
+        message = (
+            f"{change}. Each source goes on from where it was. New samples join its next pass."
+        )
+        subject = f"{parts.context.position.step}: {change}"
+        parts.context.findings.notice("data", subject, message, stops=False)
 
 
 def _advise_epochs(earlier: list[LoopPlan], plan: LoopPlan) -> None:
@@ -133,6 +161,7 @@ def arrive(parts: Parts, feed: Feed, *, within_epoch: bool = False) -> None:
         parts.checker.after_restore(feed, checkpoint)
     # Everything that could refuse this launch has passed, so the run may now be changed.
     parts.attempt.accept_changes()
+    parts.streams.accept_files()
     if checkpoint is not None:
         context.entries.drain()  # The file already has what was logged while catching up.
         parts.reporter.open_at(checkpoint.manifest.metrics, warn_if_short=parts.probe is None)
@@ -141,9 +170,15 @@ def arrive(parts: Parts, feed: Feed, *, within_epoch: bool = False) -> None:
 
 def _pass_over_stream(parts: Parts, loader: Loader | None, skipped: LoopPlan) -> None:
     """Read a skipped loop's part of a stream now, before the script changes the dataset."""
-    if loader is None or reader_of(loader).stream is None or loader.num_workers:
+    if (
+        loader is None
+        or not isinstance(stream := reader_of(loader).stream, Stream)
+        or loader.num_workers
+    ):
         return
     if parts.resume.mode is Mode.EVALUATING or collectives.broadcast(parts.attempt.was_finished):
         return
-    with contextlib.closing(Feed(parts.context, loader, skipped, skipped.total)) as feed:
-        feed.pass_over_stream()
+    with contextlib.closing(
+        StreamFeed(parts.context, loader, skipped, skipped.total, stream)
+    ) as feed:
+        feed.pass_over()

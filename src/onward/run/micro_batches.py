@@ -53,6 +53,7 @@ class MicroBatches:
         watch: StepWatch | None,
     ) -> None:
         self.index, self.feed = index, feed
+        self.layout = feed.fixed_layout or feed.layout(index)
         self.state = _BETWEEN_PASSES
         self._context, self._guard, self._watch = context, guard, watch
         self._failed: _FailedPass | None = None
@@ -76,7 +77,7 @@ class MicroBatches:
 
     def _load(self, count: int) -> None:
         while len(self._loaded) < count:
-            batch = self.feed.load(self.index, len(self._loaded))
+            batch = self.feed.load(self.index, len(self._loaded), len(self.layout.local))
             if type(batch) is ShortBatch:
                 batch, self._samples[len(self._loaded)] = batch
             if not self.feed.is_from_arrays:
@@ -84,9 +85,8 @@ class MicroBatches:
             self._loaded.append(batch)
 
     def one_pass(self) -> Iterator[Any]:
-        context, feed = self._context, self.feed
-        local, sizes, seed = feed.local, feed.plan.micro_batches, context.seeder
-        replicas = context.replicas if feed.is_divided else None
+        context, (sizes, _, local, _, rounds, is_divided) = self._context, self.layout
+        seed, replicas = context.seeder, context.replicas if is_divided else None
         if self.state is not _BETWEEN_PASSES:
             self._begin_again()
         self.state, self._passes, self._sums = _PASS_ABANDONED, self._passes + 1, ()
@@ -94,7 +94,7 @@ class MicroBatches:
         if replicas:
             replicas.begin_pass(len(sizes))
         try:
-            for round_ in range(feed.rounds):
+            for round_ in range(rounds):
                 # A rank that has no micro-batch left for this round repeats its last, unweighted.
                 taken = round_ if round_ < len(local) else len(local) - 1
                 self._load(taken + 1)
@@ -148,11 +148,11 @@ class MicroBatches:
         self._context.entries.drop(*failed)
         if self._passes == 0:
             self._context.recorder.forget_losses()
-        if self._context.replicas is not None and self.feed.is_divided:
+        if self._context.replicas is not None and self.layout.is_divided:
             self._context.replicas.undo_pass()
 
     def backward(self, loss: Any, over: Any) -> None:
-        feed, replicas, round_ = self.feed, self._context.replicas, self._round
+        layout, replicas, round_ = self.layout, self._context.replicas, self._round
         if self.state is not _IN_MICRO_BATCH:
             raise OnwardError(
                 "`step.backward` was called outside a micro-batch, so the loss has no share of the "
@@ -164,18 +164,18 @@ class MicroBatches:
             self._guard.note_first_backward()
         if self._watch is not None:
             self._watch.script_calls_run()
-        if self._samples and over is None and feed.is_divided:
+        if self._samples and over is None and layout.is_divided:
             self._context.findings.notice("collate", "dropped", _DROPPED)
         self._context.recorder.note_loss(loss)
-        if round_ >= len(feed.local):
+        if round_ >= len(layout.local):
             share = 0.0
         elif over is None:
-            share = replicas.scale * feed.plan.micro_batches[feed.local[round_]] / feed.batch_size
+            share = replicas.scale * layout.sizes[layout.local[round_]] / layout.batch_size
         elif (count := float(values.hold(over, "over"))) >= 0:
             share = replicas.scale / count if count else 0.0
         else:
             raise OnwardError(f"`over` is {count}. It is a count over the whole batch, 0 or more.")
-        replicas.backward(loss if share == 1 else loss * share, round_ + 1 == feed.rounds)
+        replicas.backward(loss if share == 1 else loss * share, round_ + 1 == layout.rounds)
         if self._watch is not None:
             self._watch.script_continues()
 
@@ -185,7 +185,7 @@ class MicroBatches:
         if self.state is _IN_MICRO_BATCH and self._round:
             return self._repeat_sum(source)
         with generators_kept():
-            self._load(len(self.feed.local))
+            self._load(len(self.layout.local))
             local = [float(values.hold(fn(batch), "the count")) for batch in self._loaded]
         total = 0.0
         for part in (part for parts in self._gather(local) for part in parts):
@@ -233,8 +233,9 @@ class MicroBatches:
             self._context.entries.leave_micro_batch()
         self.state = _OVER
         # After a failed read, the script has chosen to go on without these samples.
-        if len(self._loaded) < len(self.feed.local) and (not self._failed or self.feed.stream):
-            self._load(len(self.feed.local))
+        count = len(self.layout.local)
+        if len(self._loaded) < count and (not self._failed or self.feed.is_stream):
+            self._load(count)
         self._loaded = []
         if not self._guard.has_seen_backward:
             self._guard.end_step()

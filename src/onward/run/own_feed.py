@@ -116,7 +116,7 @@ class OwnStreamFeed(Feed):
                 "its own samples, or use an `onward.Loader` with `run.steps`."
             )
 
-    def load(self, index: int, number: int) -> Any:
+    def load(self, index: int, number: int, count: int) -> Any:
         if self._ahead[0] != index:
             raise OnwardError("An iterable dataset cannot give an earlier batch again.")
         batch, state = self._ahead[1]

@@ -4,7 +4,6 @@ from typing import Any
 
 from onward.data.loader import Loader, reader_of
 from onward.data.own_loader import OwnLoader, own_loader
-from onward.dist import world
 from onward.errors import OnwardError
 from onward.run.context import Context
 from onward.run.plan import loop_request
@@ -22,8 +21,8 @@ def loader_for_steps(loader: Any, steps: Any, epochs: Any) -> Loader:
         )
     if isinstance(loader, Loader) and reader_of(loader).stream is not None:
         raise OnwardError(
-            "A `Loader` over an iterable dataset has no end, so it makes no pass. Give "
-            "`run.batches` a DataLoader, or use `run.steps(loader, steps=...)` without epochs."
+            "A `Loader` over `Shards` or an iterable dataset has no end, so it makes no pass. Use "
+            "`run.steps(loader, steps=...)` without epochs, or give `run.batches` a DataLoader."
         )
     checked = loop_request(loader, None, 1).loader
     assert checked is not None
@@ -49,15 +48,5 @@ def loader_for_batches(loader: Any, context: Context) -> Loader | OwnLoader:
             "cannot begin in the middle of a pass. Pass the plain loader, not `loader()`, an "
             "iterator or a subclass with its own `__iter__`. For batches of your own, write "
             "`DataLoader(batches, batch_size=None)`. A progress bar goes around `run.batches`."
-        )
-    ranks = world.world_size()
-    if (
-        loader.batch_size % ranks
-        or (loader.micro_batch_size or loader.batch_size) * ranks < loader.batch_size
-    ):
-        raise OnwardError(
-            f"`run.batches` gives each rank one equal share of a batch, and {loader.batch_size} "
-            f"samples on {ranks} ranks with `micro_batch_size={loader.micro_batch_size}` do not "
-            "allow that. Use `run.steps(loader)`, whose `step.backward` weights the shares."
         )
     return loader_for_steps(loader, None, None)

@@ -3,8 +3,20 @@
 from typing import Any
 
 from onward.data.source import to_device, without_count
+from onward.dist import world
+from onward.errors import OnwardError
 from onward.run.context import Context
 from onward.run.feed import Feed
+from onward.run.layout import Layout
+
+
+def check_equal_shares(layout: Layout) -> None:
+    if len(layout.sizes) != (ranks := world.world_size()) or len(set(layout.sizes)) > 1:
+        raise OnwardError(
+            f"`run.batches` gives each rank one equal share of a batch, and {layout.batch_size} "
+            f"samples on {ranks} ranks in micro-batches of {max(layout.sizes)} do not allow that. "
+            "Use `run.steps(loader)`, whose `step.backward` weights the shares."
+        )
 
 
 class PlainStep:
@@ -23,9 +35,11 @@ class PlainStep:
 
     def take_batch(self) -> Any:
         context, self.was_used = self._context, True
-        batch = without_count(self.feed.load(self.index, 0))
+        if (layout := self.feed.fixed_layout) is None:
+            check_equal_shares(layout := self.feed.layout(self.index))
+        batch = without_count(self.feed.load(self.index, 0, 1))
         context.recorder.note_batch(batch)
-        context.seeder(f"batch/{self.index}/{self.feed.local[0]}")
+        context.seeder(f"batch/{self.index}/{layout.local[0]}")
         is_moved = self.feed.loader is not None and context.accelerator is not None
         return to_device(batch, context.accelerator) if is_moved else batch
 

@@ -2,31 +2,18 @@
 
 import contextlib
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from onward import active_run
 from onward.checkpoints.manifest import LoopPlan
-from onward.config.settings import spelt
-from onward.data import split
 from onward.data.fingerprint import fingerprint, same_data
 from onward.data.loader import Loader, reader_of
-from onward.dist import collectives, world
+from onward.data.mix import Part, parts_of
+from onward.data.timeline import Anchor, Timeline
 from onward.errors import OnwardError
-
-# The keys of `LoopPlan.data`. Checkpoints hold them, so they must never change.
-_SAMPLES, _BATCH_SIZE, _DROP_LAST = "dataset's length", "batch size", "`drop_last`"
-_SHARDED, _SHARDS = "sharded", "number of ranks, which the stream shards by"
-
-_IN_MESSAGES = {
-    _SAMPLES: "The dataset's length",
-    _BATCH_SIZE: "The batch size",
-    _DROP_LAST: "`drop_last`",
-    _SHARDED: "`sharded`",
-    _SHARDS: "The number of ranks, which the stream shards by,",
-}
-_SPLIT_ADVICE = (
-    "If it is split or drawn at random, do that after `onward.start`, which seeds the generators; "
-    "otherwise test samples would leak into training."
-)
+from onward.run import data_plan
+from onward.run.data_plan import BATCH_SIZE, SHARDED
 
 
 class LoopRequest(NamedTuple):
@@ -55,15 +42,8 @@ def loop_request(loader: Any, steps: Any, epochs: Any) -> LoopRequest:
     if epochs is not None and not _has_epochs(loader):
         raise OnwardError("Only a dataset with a length has epochs. Use `steps=`.")
     request = LoopRequest(loader, _whole_number("steps", steps), _whole_number("epochs", epochs))
-    if (
-        loader is not None
-        and _has_epochs(loader)
-        and (samples := reader_of(loader).samples) < loader.batch_size
-    ):
-        raise OnwardError(
-            f"The training set has {samples} samples, fewer than one batch of "
-            f"{loader.batch_size}. Use a smaller `batch_size`, or check the dataset."
-        )
+    if loader is not None and isinstance(loader.batch_size, int):
+        data_plan.check_fills_batch(loader, loader.batch_size)
     return request
 
 
@@ -89,8 +69,9 @@ def plan_loop(
     step: int,
     best_step: int | None,
     exact: bool,
-    previous_dataset: Any = None,
+    previous_sources: Sequence[Any] = (),
     one_per_rank: bool = False,
+    accepts_changes: bool = False,
 ) -> LoopPlan:
     """Plan a loop. All ranks must call, since they compare their data.
 
@@ -101,106 +82,99 @@ def plan_loop(
         step: The number of steps that the run has finished.
         best_step: The step with the best score so far.
         exact: The run's setting.
-        previous_dataset: The dataset of the loop before this one, if the script still has it.
+        previous_sources: The datasets of the loop before this one, or None for those that are gone.
         one_per_rank: Whether a change of ranks is to give each rank a single micro-batch.
+        accepts_changes: Whether the user has asked to resume in spite of changes.
     """
     if stored is not None and stored.epochs:
         raise other_kind_of_loop("epochs")
-    loader = request.loader
-    data, per_epoch = (
-        data_of(loader),
-        len(loader) if loader is not None and _has_epochs(loader) else 0,
+    loader, start = request.loader, (previous.end or 0) if previous else 0
+    data, of_dataset = data_plan.data_of(loader), data_plan.fingerprint_of(loader)
+    data_plan.check_ranks_agree(data, of_dataset)
+    if stored is not None:
+        data_plan.check_against_checkpoint(stored, loader, of_dataset, accepts=accepts_changes)
+    goes_on = bool(previous and _has_same_data(previous, loader, of_dataset, previous_sources))
+    first_epoch = (
+        stored.first_epoch if stored else data_plan.epochs_begun(previous) if previous else 0
     )
-    start = (previous.end or 0) if previous else 0
-    of_dataset = fingerprint(loader.dataset) if loader is not None and per_epoch else []
-    is_same_object = loader is not None and loader.dataset is previous_dataset
-    goes_on = previous is not None and _has_same_data(previous, data, of_dataset, is_same_object)
-    first_epoch, offset = first_epoch_and_offset(previous, goes_on, per_epoch)
-    if stored is not None and stored.data == data:
-        first_epoch, offset = stored.first_epoch, stored.offset
-    total = (request.epochs or 0) * per_epoch - offset if request.steps is None else request.steps
+    total, size, per_epoch, offset, anchors = request.steps or 0, 0, 0, -start, {}
+    if loader is not None:
+        rules = reader_of(loader).rules
+        per_epoch = stored.per_epoch if stored else rules.steps_per_epoch(start)
+        earlier = stored or (previous if goes_on else None)
+        offset = earlier.offset if earlier else first_epoch * per_epoch - start
+        # A run that format 1 began takes a later loop's place from the offset alone.
+        if earlier and (stored or active_run.get().first_format >= 2):
+            anchor = data_plan.anchor_of(earlier, rules, step)._replace(end=step)
+        else:
+            anchor = Anchor(rules.first_segment(start, offset), start)
+        if request.epochs is not None:
+            total = Timeline(rules, anchor).first_step_of(request.epochs, step)
+        size = rules.size(step) if step < total else anchor.segment.batch_size
+        anchors = {"": anchor.to_stored()}
     if previous is not None and _leaves_nothing_to_do(total, previous, goes_on):
         raise total_is_too_low(request, start, first_epoch)
-    check_ranks_agree(data, of_dataset)
-    end = None
-    if stored is not None:
-        _check_data_is_unchanged(stored, data, of_dataset)
-        # A loop that was left early stays ended, unless it is given another length.
-        if (stored.end is not None and stored.total == total) or total <= step:
-            end = step
-    earlier = stored or (previous if previous and previous.data == data else None)
-    sizes = micro_batch_sizes(
-        loader, earlier.micro_batches if earlier and not one_per_rank else None, exact
-    )
-    if stored is not None and data.get(_SHARDED) and sizes != stored.micro_batches:
+    # A loop that was left early stays ended, unless it is given another length.
+    has_ended = stored and ((stored.end is not None and stored.total == total) or total <= step)
+    alike = stored or (previous if previous and previous.data == data else None)
+    before = alike.micro_batches if alike and not one_per_rank else None
+    sizes = data_plan.micro_batch_sizes(loader, size, before, exact)
+    if (
+        stored
+        and data.get(SHARDED)
+        and size == sum(stored.micro_batches)
+        and sizes != stored.micro_batches
+    ):
         raise OnwardError(
             "A sharded stream must keep its micro-batch size, or its position is lost."
         )
-    best_before = stored.best_before if stored else best_step
     return LoopPlan(
-        start, total, first_epoch, data, of_dataset, offset, per_epoch, sizes, end, best_before
+        start=start,
+        total=total,
+        first_epoch=first_epoch,
+        data=data,
+        fingerprint=of_dataset,
+        offset=offset,
+        per_epoch=per_epoch,
+        micro_batches=sizes,
+        end=step if has_ended else None,
+        best_before=stored.best_before if stored else best_step,
+        anchors=anchors,
     )
 
 
 def other_kind_of_loop(was: str) -> OnwardError:
     return OnwardError(
         f"This loop was `run.{was}` when the checkpoint was taken, and is of the other kind now. "
-        f"{_way_out()}"
+        f"{data_plan.way_out()}"
     )
-
-
-def _way_out() -> str:
-    return (
-        "Put it back, or start a new run from these weights "
-        f"with {spelt('fresh')} or {spelt('name')}, and {spelt('weights')}."
-    )
-
-
-def data_has_changed(what: str, before: Any, now: Any) -> OnwardError:
-    return OnwardError(
-        f"{what} was {before} and is now {now}, so the steps would no longer hold the same "
-        f"samples. {_way_out()}"
-    )
-
-
-def data_is_other(what: str) -> OnwardError:
-    return OnwardError(f"{what} is not that of the last attempt. {_SPLIT_ADVICE} {_way_out()}")
-
-
-def data_of(loader: Loader | None) -> dict[str, Any]:
-    if loader is None:
-        return {}
-    reader = reader_of(loader)
-    if reader.stream is None:
-        return {
-            _SAMPLES: reader.samples,
-            _BATCH_SIZE: loader.batch_size,
-            _DROP_LAST: loader.drop_last,
-        }
-    sharding = {_SHARDED: True, _SHARDS: world.world_size()} if reader.stream.sharded else {}
-    return {_BATCH_SIZE: loader.batch_size, **sharding}
 
 
 def _has_same_data(
-    previous: LoopPlan, data: dict[str, Any], of_dataset: list[Any], is_same_object: bool
+    previous: LoopPlan, loader: Loader | None, of_dataset: list[Any], sources: Sequence[Any]
 ) -> bool:
-    """Two objects count as one dataset only if a fingerprint can see into them."""
-    is_seen_alike = of_dataset != fingerprint([]) and same_data(previous.fingerprint, of_dataset)
-    return previous.data == data and (is_same_object or is_seen_alike)
+    """The same data goes on where the previous loop left it. Other data begins a new epoch.
+
+    Two objects count as one dataset only if a fingerprint can see into them.
+    """
+    data = data_plan.data_of(loader)
+    if loader is None or not data_plan.differs_only_in_pace(previous.data, data):
+        return False
+    if active_run.get().first_format < 2 and previous.data[BATCH_SIZE] != data[BATCH_SIZE]:
+        return False
+    parts = parts_of(loader.dataset)
+    known = [part.dataset is each for part, each in zip(parts, sources, strict=False)]
+    if len(known) == len(parts) and all(known) and parts[0].dataset is loader.dataset:
+        return True
+    return same_data(previous.fingerprint, of_dataset) and all(
+        (number < len(known) and known[number]) or part.is_shards or _is_seen(part)
+        for number, part in enumerate(parts)
+    )
 
 
-def first_epoch_and_offset(
-    previous: LoopPlan | None, goes_on: bool, per_epoch: int
-) -> tuple[int, int]:
-    """The same data goes on where the previous loop left it. Other data begins a new epoch."""
-    if previous is None:
-        return 0, 0
-    start = previous.end or 0
-    if previous.epochs:
-        return previous.epochs.done, previous.epochs.done * per_epoch - start
-    epochs_begun = previous.per_epoch and previous.epoch_of(start + previous.per_epoch - 1)
-    epoch = epochs_begun or previous.first_epoch
-    return epoch, previous.offset if goes_on else epoch * per_epoch - start
+def _is_seen(part: Part) -> bool:
+    is_plain = type(part.dataset) is range or part.kept is not None
+    return is_plain or fingerprint(part.dataset) != fingerprint([])
 
 
 def _leaves_nothing_to_do(total: int, previous: LoopPlan, goes_on: bool) -> bool:
@@ -217,38 +191,3 @@ def total_is_too_low(request: LoopRequest, steps_done: int, epochs_done: int) ->
         f"`{unit}={asked}` leaves nothing to do, since it is a total for the whole run and the "
         f"earlier loops have done {done}. For {asked} more, write `{unit}={done + asked}`."
     )
-
-
-def check_ranks_agree(data: dict[str, Any], of_dataset: list[Any]) -> None:
-    for other_data, other_fingerprint in collectives.gather((data, of_dataset)):
-        if other_data != data or not same_data(of_dataset, other_fingerprint):
-            raise OnwardError(
-                f"The ranks have different training data. {_SPLIT_ADVICE} "
-                "Give each rank the whole dataset."
-            )
-
-
-def _check_data_is_unchanged(stored: LoopPlan, data: dict[str, Any], of_dataset: list[Any]) -> None:
-    for key in {**stored.data, **data}:
-        if stored.data.get(key) != data.get(key):
-            raise data_has_changed(_IN_MESSAGES[key], stored.data.get(key), data.get(key))
-    if not same_data(stored.fingerprint, of_dataset):
-        raise data_is_other("The training data")
-
-
-def micro_batch_sizes(loader: Loader | None, before: list[int] | None, exact: bool) -> list[int]:
-    ranks = world.world_size()
-    if exact and (loader is None or not loader.micro_batch_size):
-        raise OnwardError(
-            "`exact` needs micro-batches that do not depend on the number of ranks. "
-            "Give the Loader a `micro_batch_size`."
-        )
-    if loader is None:
-        return [1] * ranks
-    sizes = split.micro_batch_sizes(loader.batch_size, loader.micro_batch_size, ranks, before)
-    if exact and sizes != (asked := split.by_size(loader.batch_size, loader.micro_batch_size or 1)):
-        raise OnwardError(
-            f"`exact` has {len(asked)} micro-batches for {ranks} ranks. Use fewer ranks, or start "
-            "a run with a smaller `micro_batch_size`."
-        )
-    return sizes

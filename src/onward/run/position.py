@@ -42,6 +42,11 @@ class Position:
         epochs = msgspec.structs.replace(self.plan.epochs, **fields)
         self.loops[-1] = msgspec.structs.replace(self.plan, epochs=epochs)
 
+    def note_anchor(self, key: str, anchor: dict[str, Any]) -> None:
+        """Where one of the latest loop's loaders stands."""
+        anchors = self.plan.anchors | {key: anchor}
+        self.loops[-1] = msgspec.structs.replace(self.plan, anchors=anchors)
+
     def set_total(self, total: int) -> None:
         self.loops[-1] = msgspec.structs.replace(self.plan, total=total)
 

@@ -65,5 +65,5 @@ class Probe:
         kept = unwrapped(feed.loader.dataset)[1] if samples and feed.loader else None
         if world.is_main():
             under = None if kept is None or samples is None else kept[samples].tolist()
-            answer = {"samples": samples, "under_subset": under, "sizes": feed.plan.micro_batches}
+            answer = {"samples": samples, "under_subset": under, "sizes": feed.layout(index).sizes}
             self._answer("step", {**answer, "entries": entries})

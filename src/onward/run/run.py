@@ -306,7 +306,7 @@ class Run:
         if (
             isinstance(step, MicroBatches)
             and step.is_in_pass
-            and len(step.feed.plan.micro_batches) > world.world_size()
+            and len(step.layout.sizes) > world.world_size()
         ):
             raise OnwardError(
                 "`run.gather` would join only one micro-batch of each rank, and not the whole "

@@ -218,7 +218,7 @@ def _assemble(
     )
     weights = sources.weights_at(folder.weights) if folder.weights and starts_anew else None
     resume = Resume(settings, position, tracked, checkpoint, weights, bool(history.findings))
-    streams, reporter = Streams(resume), Reporter(metrics, attempt, manifest)
+    streams, reporter = Streams(context, attempt, resume), Reporter(metrics, attempt, manifest)
     untracked = UntrackedState(tracked, streams, context.findings)
     probe = Probe.if_requested(context, untracked)
     may_stop = not (settings.resume or history.is_restart or probe)

@@ -40,12 +40,12 @@ class Step:
     @property
     def epoch(self) -> int:
         """The number of the epoch, from 0."""
-        return self._micro_batches.feed.plan.epoch_of(self.index)
+        return self._micro_batches.feed.epoch_of(self.index)
 
     @property
     def ends_epoch(self) -> bool:
         """Whether this is the last step of its epoch."""
-        return self._micro_batches.feed.plan.epoch_of(self.index + 1) > self.epoch
+        return self._micro_batches.feed.epoch_of(self.index + 1) > self.epoch
 
     def every(self, n: int) -> bool:
         """Say whether something that happens every `n` steps is due.

@@ -99,6 +99,10 @@ def hide_worker() -> None:
     paddle.io.dataloader.worker._worker_info = None
 
 
+def use_one_thread() -> None:
+    paddle.base.core.set_num_threads(1)
+
+
 class _Jobs(paddle.io.Dataset):  # type: ignore[misc]
     """Hands a batch over as a flat list, since Paddle's loader would change any other structure.
 

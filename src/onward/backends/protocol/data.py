@@ -50,6 +50,9 @@ class Data(Protocol):
     def hide_worker(self) -> None:
         """Make the framework's `get_worker_info` return None in this process."""
 
+    def use_one_thread(self) -> None:
+        """Compute on one thread from now on, as the framework's own workers do."""
+
     def workers(
         self,
         load: Callable[[Any], Any],

@@ -73,6 +73,10 @@ def hide_worker() -> None:
     _utils.worker._worker_info = None
 
 
+def use_one_thread() -> None:
+    torch.set_num_threads(1)
+
+
 class _Jobs(Dataset[Any]):
     def __init__(self, load: Callable[[Any], Any]) -> None:
         self._load = load

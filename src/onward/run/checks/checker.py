@@ -73,7 +73,7 @@ class Checker:
             self._saved = checkpoint.manifest.checks
             self._resume_checks.open(checkpoint, feed, self._dataset)
             self._weights_wanted = set(self._resume_checks.steps_with_weights)
-            if not feed.stream:
+            if not feed.is_stream:
                 self._resume_checks.reload(feed)
 
     def use_feed(self, feed: Feed) -> None:
@@ -90,7 +90,7 @@ class Checker:
 
     def after_restore(self, feed: Feed, checkpoint: Checkpoint | None) -> None:
         """The tracked objects are ready for the loop's next step."""
-        if checkpoint is not None and feed.stream:
+        if checkpoint is not None and feed.is_stream:
             self._resume_checks.reload(feed)
         survey = self._untracked.survey()
         parallel.notice_own_wrappers(self._context, survey)

@@ -54,7 +54,7 @@ class DatasetCheck:
         self.contents[1] = self._content()
         if feed.reader is None or not feed.reader.num_workers or self.is_fixed:
             return
-        if feed.stream or feed.data_is_fixed:
+        if feed.is_stream or feed.data_is_fixed:
             self._findings.notice(
                 "dataset",
                 "workers",

@@ -67,8 +67,8 @@ class Proof:
         index, is_comparable = last.step - 1, self._compares_bits and conditions == last.conditions
         if feed.samples_digest(index) != last.samples:
             return self._parted(_parting("samples", last.step))
-        if not (is_comparable and may_read) or (feed.stream and not feed.stream.step_back()):
-            if feed.stream is None:
+        if not (is_comparable and may_read) or not feed.step_back():
+            if not feed.is_stream:
                 self._say(f"step {last.step} has the same samples as in the last attempt")
             return None
         if None in (by_rank := collectives.gather(local := _read(feed, index))):
@@ -80,7 +80,7 @@ class Proof:
 
     def _data_differs(self, feed: Feed, step: int, local: int | None) -> Parting | None:
         """That is no fault of the resume if the dataset never gives the same batch twice."""
-        if feed.stream or all(collectives.gather(_read(feed, step - 1) == local)):
+        if feed.is_stream or all(collectives.gather(_read(feed, step - 1) == local)):
             return self._parted(_parting("data", step))
         self._compares_bits = False
         self._say("only samples can be compared, since the dataset does not repeat itself")
@@ -131,6 +131,6 @@ def _read(feed: Feed, index: int) -> int | None:
     try:
         return digests.batch_digest(feed.reread(index))
     except Exception:
-        if feed.stream:  # It would now stand before a step that is finished.
+        if feed.is_stream:  # It would now stand before a step that is finished.
             raise
         return None

@@ -12,6 +12,7 @@ from onward.checkpoints.tracked_state import TrackedState
 from onward.config.settings import spelt
 from onward.dist import collectives
 from onward.errors import OnwardError
+from onward.run import data_plan
 from onward.run.attempt import Attempt
 from onward.run.checks import digests, ranks
 from onward.run.checks.dataset import DatasetCheck
@@ -56,6 +57,8 @@ class ResumeChecks:
             context.device
         )
         sizes = [] if feed.plan.epochs else feed.plan.micro_batches  # Each pass has its own.
+        if sizes and feed.fixed_layout is None and feed.loader is not None:
+            sizes = [feed.loader.micro_batch_size or -len(sizes)]
         local = self._environment(), self._attempt.count_changes(), sizes
         by_rank = collectives.gather((repeats, local))
         digest = xxhash.xxh3_64_intdigest(json.dumps(by_rank).encode())
@@ -87,7 +90,12 @@ class ResumeChecks:
         self.steps_with_weights, self.last = self._proof.steps_with_weights, saved.last
         uses_state = dataset.uses_any([each.obj for each in objects.values()])
         self._may_read = saved.data_is_fixed and not any(collectives.gather(uses_state))
-        if not uses_state or len(checkpoint.manifest.loops) == 1:
+        has_grown = checkpoint.manifest.loops[-1].data.get(data_plan.SAMPLES) != feed.plan.data.get(
+            data_plan.SAMPLES
+        )
+        if has_grown:  # The plan has compared what there was before.
+            parting = None
+        elif not uses_state or len(checkpoint.manifest.loops) == 1:
             is_alike = bits and saved.last is not None and saved.last.conditions == self.conditions
             parting = dataset.compare(saved.contents, with_floats=is_alike)
         else:  # What the script has tracked since its first loop is not restored yet.
@@ -108,7 +116,7 @@ class ResumeChecks:
         if feed.reader is None and feed.dataset is None:
             return
         # A stream can go back by one step only, and a finished one may take hours to read again.
-        if feed.stream and (last.step != position.step or feed.plan.end is not None):
+        if feed.is_stream and (last.step != position.step or feed.plan.end is not None):
             return
         may_read = self._may_read and feed.may_reread
         self._judge(self._proof.reload(feed, last, self.conditions, may_read=may_read))

@@ -16,7 +16,7 @@ import numpy as np
 from onward import backends, object_graph, user_code
 from onward.checkpoints.kinds import state_access, weights_of
 from onward.data import own_generators
-from onward.data.loader import Loader, reader_of
+from onward.data.loader import Loader, has_position, reader_of
 from onward.data.stream import Stream
 from onward.object_graph import PLAIN, is_a
 from onward.run.checks import sampling, variables
@@ -224,7 +224,7 @@ class Survey:
 
     def _position_in(self, reader: Any) -> Hashable:
         if is_a(reader, Loader):
-            if reader_of(reader).stream is not None:
+            if not has_position(reader):
                 return None  # Only its iterator has a position.
             state = reader.state_dict()
             return state["step"], state["micro_batch"]
@@ -266,7 +266,7 @@ def _is_loader(value: Any) -> bool:
 def _reads(value: Any) -> bool:
     """Whether this is something that an iterator may take its position from."""
     if is_a(value, Loader):
-        return reader_of(value).stream is None
+        return has_position(value)
     return hasattr(type(value), "state_dict") or type(value) is dict
 
 

@@ -1,0 +1,198 @@
+"""`ShardStream`: the internal side of a `Loader` over `Shards`, or over a `Mix` that has some."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from onward import backends
+from onward.data import orders, own_generators, split
+from onward.data.mix import Part, parts_of
+from onward.data.shards.chunks import Bad, Recipe
+from onward.data.shards.dataset import recipe_of
+from onward.data.shards.ledger import Position
+from onward.data.shards.reader import AtEnd, ShardReader, first_position, log_skip
+from onward.data.shards.workers import Workers
+from onward.data.source import Collate, batches, read_seeded
+from onward.data.timeline import Timeline
+from onward.dist import world
+from onward.dist.seeding import Seeder, generators_kept
+from onward.errors import OnwardError
+
+_BATCHES_AT_ONCE = 64  # Over all ranks, in an evaluation whose batches must not depend on those.
+
+
+class ShardStream:
+    """It has no position. A run keeps that, and so does a plain loop.
+
+    Attributes:
+        recipes: One for each `Shards` among the `parts`.
+    """
+
+    def __init__(self, dataset: Any, collate_fn: Collate | None, shuffle: bool) -> None:
+        self.dataset, self.parts, self.shuffle = dataset, parts_of(dataset), shuffle
+        self.recipes = [recipe_of(part.dataset) for part in self.parts if part.is_shards]
+        self._collate_fn = collate_fn
+
+    @property
+    def users_objects(self) -> list[Any]:
+        indexed = [part.dataset for part in self.parts if not part.is_shards]
+        return [*indexed, *(recipe.transform for recipe in self.recipes), self._collate_fn]
+
+    def collator(self, seed: int) -> Callable[[tuple[list[Any], str]], Any]:
+        """A function from some samples and the name of a moment to their batch."""
+        if self._collate_fn is None:
+            collate = backends.current_tensors().collate
+            return lambda job: collate(job[0])
+        generators = own_generators.generators_in([self._collate_fn])
+        return functools.partial(read_seeded, self._collate_fn, Seeder(seed), generators)
+
+    def each_sample_once(
+        self, name: str, size: int, seed: int, workers: int, *, equal_counts: bool, exact: bool
+    ) -> Iterator[tuple[int, int, Any]]:
+        """Yield this rank's batches of one pass, as `BatchReader.each_sample_once` does."""
+        if len(self.parts) > 1:
+            raise OnwardError(
+                f"The data of `{name}` is a `Mix` with `Shards` in it, which has no end. Evaluate "
+                "each of its datasets under a name of its own."
+            )
+        [recipe], ranks, collate = self.recipes, world.world_size(), self.collator(seed)
+        count = _BATCHES_AT_ONCE if exact else ranks
+        owners, own = owners_of([size] * count), split.shard_range(count, world.rank(), ranks)
+        position, batch, total = first_position(recipe, seed, shuffle=False), None, 0
+        with contextlib.closing(Workers([recipe], workers)) as pool:
+            reader = ShardReader(recipe, position, position.of, pool, 0, log_skip)
+            for first in itertools.count(0, count):
+                with generators_kept():
+                    samples, empty = reader.take(owners, AtEnd.STOP)
+                total += len(owners) - len(empty)
+                for n in own if len(empty) < len(owners) else ():
+                    taken = [samples[s] for s in range(n * size, (n + 1) * size) if s in samples]
+                    if taken:
+                        with generators_kept():
+                            batch = collate((taken, f"load/{name}/{first + n}"))
+                    if taken or (equal_counts and batch is not None):
+                        yield first + n, len(taken), batch
+                    elif equal_counts:
+                        raise OnwardError(_TOO_FEW.format(name=name, need="a batch for each rank"))
+                if empty:
+                    break
+        if not total:
+            raise OnwardError(_TOO_FEW.format(name=name, need="one row"))
+
+
+_TOO_FEW = "The files of `{name}` do not fill {need}. Use a smaller batch or `pack`, or more data."
+
+
+def owners_of(sizes: list[int]) -> list[int]:
+    """The rank of each sample, in a step with micro-batches of these sizes."""
+    shares = split.slices(split.even(len(sizes), world.world_size()))
+    return [rank for rank, share in enumerate(shares) for _ in range(sum(sizes[share]))]
+
+
+class StepReader:
+    """Reads a stream's steps in order, until it is closed. All ranks must call `take` together."""
+
+    def __init__(
+        self,
+        stream: ShardStream,
+        starts: Sequence[tuple[Recipe, Position]],
+        timeline: Timeline,
+        owners_in: Callable[[int], list[int]],
+        steps: range,
+        seed: int,
+        workers: int,
+        on_skip: Callable[[Bad], None] = log_skip,
+    ) -> None:
+        """`owners_in(step)` gives the rank of each of a step's samples."""
+        self._parts = stream.parts
+        self._slots = _Slots(timeline, owners_in, seed)
+        self._workers = Workers([recipe for recipe, _ in starts], workers)
+        self._readers = [
+            ShardReader(
+                recipe,
+                position,
+                first_position(recipe, seed + number, stream.shuffle).of,
+                self._workers,
+                number,
+                on_skip,
+            )
+            for number, (recipe, position) in enumerate(starts)
+        ]
+        self._error: BaseException | None = None
+        self._indexed = None
+        if len(starts) < len(self._parts):
+            generators = own_generators.generators_in([part.dataset for part in self._parts])
+            read = functools.partial(_read_indexed, self._parts, Seeder(seed), generators)
+            self._indexed = batches(read, map(self._slots.own_indices, steps), workers)
+
+    @property
+    def positions(self) -> tuple[Position, ...]:
+        return tuple(reader.position for reader in self._readers)
+
+    def take(self, step: int, at_end: AtEnd = AtEnd.GO_ON) -> tuple[dict[int, Any], int]:
+        """Return this rank's samples by their slots, and how many slots of all ranks are empty."""
+        if self._error is not None:
+            raise self._error
+        try:
+            samples = dict(next(self._indexed)) if self._indexed else {}
+            owners, readers, empty = self._slots.owners_in(step), iter(self._readers), list[int]()
+            if len(self._parts) == 1:
+                samples, empty = self._readers[0].take(owners, at_end)
+                return samples, len(empty)
+            for part, slots in zip(self._parts, self._slots.by_source(step), strict=True):
+                if part.is_shards and (reader := next(readers)) and slots:
+                    taken, _ = reader.take([owners[slot] for slot in slots], AtEnd.GO_ON)
+                    samples.update((slots[number], sample) for number, sample in taken.items())
+            return samples, 0
+        except BaseException as error:
+            self._error = error
+            raise
+
+    def close(self) -> None:
+        self._workers.close()
+        if self._indexed is not None:
+            self._indexed.close()
+
+
+class _Slots:
+    """Which slots of a batch each source of a mix fills."""
+
+    def __init__(
+        self, timeline: Timeline, owners_in: Callable[[int], list[int]], seed: int
+    ) -> None:
+        self._timeline, self.owners_in, self._seed = timeline, owners_in, seed
+        self._rank = world.rank()
+
+    def by_source(self, step: int) -> list[list[int]]:
+        """A source's slots are spread evenly, so that each rank has its own part of its lanes."""
+        counts = self._timeline.segment(step).counts_at(step)
+        places = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+        slots = places.argsort(kind="stable").argsort().tolist()
+        return [slots[cut] for cut in split.slices(counts)]
+
+    def own_indices(self, step: int) -> list[tuple[int, int, int, str]]:
+        """The slot, the source, the row and the moment of each own sample that has an index."""
+        segment, owners = self._timeline.segment(step), self.owners_in(step)
+        chosen = zip(
+            self.by_source(step), orders.indices_by_source(segment, self._seed, step), strict=True
+        )
+        return [
+            (slot, source, index - sum(segment.lengths[1 : source + 1]), f"load/{step}/slot/{slot}")
+            for source, (slots, indices) in enumerate(chosen)
+            for slot, index in zip(slots, indices.tolist(), strict=True)
+            if index >= 0 and owners[slot] == self._rank
+        ]
+
+
+def _read_indexed(
+    parts: list[Part], seeder: Seeder, generators: list[Any], job: list[tuple[int, int, int, str]]
+) -> list[tuple[int, Any]]:
+    """Each sample is seeded for its slot, so that its draws do not depend on the ranks."""
+    return [
+        (slot, read_seeded(parts[source].samples, seeder, generators, (np.array([row]), moment))[0])
+        for slot, source, row, moment in job
+    ]

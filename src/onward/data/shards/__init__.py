@@ -1,0 +1,1 @@
+"""Datasets in many files, which ranks and workers share out in lanes."""
