@@ -7,6 +7,7 @@ nav:
   - configs.md
   - checks.md
   - data.md
+  - shards.md
   - logging.md
   - checkpoints.md
   - mirror.md

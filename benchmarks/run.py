@@ -15,6 +15,7 @@ GROUPS = [
     "steps",
     "batches",
     "data",
+    "shards",
     "checkpoints",
     "metrics",
     "ranks",

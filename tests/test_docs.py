@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 import onward
 
-from processes import Job, command
+from processes import Job, command, wait_for
 
 ROOT = Path(__file__).absolute().parents[1]
 
@@ -80,3 +81,26 @@ def test_an_example_takes_a_few_steps_and_resumes_exactly(name, words, logged, w
     rows = train("run", 4)
     assert rows == train("unbroken", 4)
     assert any(logged in row for row in rows)
+
+
+def test_the_pretraining_example_sees_the_same_tokens_after_a_kill_and_on_two_ranks():
+    words = [
+        "width=8",
+        "layers=1",
+        "steps=60",
+        "batch_size.ramp_steps=20",
+        "code_share.from_step=30",
+    ]
+    argv = [ROOT / "examples/pretrain/train.py", *words, "--checkpoint-every=5"]
+
+    def tokens(folder):
+        return [(x["rows"], x["token_sum"]) for x in onward.open_run(folder).metrics if "rows" in x]
+
+    Job([*argv, "--dir=unbroken"]).succeed()
+    killed = Job([*argv, "--dir=run", "--stop-at=25"])
+    wait_for(lambda: list(Path("run").glob("checkpoints/step-*")))
+    killed.send(signal.SIGKILL)
+    killed.wait()
+    Job([*argv, "--dir=run", "num_workers=1"], ranks=2).succeed()
+    assert tokens("run") == tokens("unbroken")
+    assert [rows for rows, _ in tokens("run")[::20]] == [8, 32, 32]

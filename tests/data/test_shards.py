@@ -112,6 +112,18 @@ def test_rows_are_integer_tensors_of_the_framework(kit):
     assert (list(batch.shape), str(batch.dtype)) == ([3, 5], f"{kit.name}.int64")
 
 
+def test_large_tensors_arrive_whole_from_workers(torch_kit):
+    def pictures(records):
+        return [
+            (torch_kit.lib.arange(3 * 2**16).view(-1, 3) + n).T for n in corpus.numbers(records)
+        ]
+
+    here, there = (
+        flat(loader_of(corpus.write([9]), transform=pictures, workers=n)) for n in (0, 2)
+    )
+    assert all(a.equal(b) for a, b in zip(here, there, strict=True))
+
+
 def test_read_gives_any_other_format(write):
     for number in range(3):
         write(f"{number}.txt", "".join(f"{number}-{n}\n" for n in range(20)))

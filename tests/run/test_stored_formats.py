@@ -99,6 +99,7 @@ def test_a_new_run_stores_what_the_release_stored_and_what_the_checks_need(name)
     assert list(new["attempts"][0]) == [*old["attempts"][0], "id"]
     assert new["code"]["train.py"] == old["code"]["train.py"]
     varying = dict.fromkeys(("id", "attempts", "reason", "code", "format"))
+    varying |= {"latest": None} if alike < step else {}
     assert new | varying == old | varying
 
 

@@ -45,8 +45,13 @@ class ShardStream:
     def collator(self, seed: int) -> Callable[[tuple[list[Any], str]], Any]:
         """A function from some samples and the name of a moment to their batch."""
         if self._collate_fn is None:
-            collate = backends.current_tensors().collate
-            return lambda job: collate(job[0])
+            ops = backends.current_tensors()
+            is_all_rows = (
+                len(self.recipes) == len(self.parts) and len({x.pack for x in self.recipes}) == 1
+            )
+            if is_all_rows and self.recipes[0].pack:  # The framework would convert each row.
+                return lambda job: ops.from_numpy(np.stack(job[0]))
+            return lambda job: ops.collate(job[0])
         generators = own_generators.generators_in([self._collate_fn])
         return functools.partial(read_seeded, self._collate_fn, Seeder(seed), generators)
 

@@ -39,28 +39,26 @@ class _Pickler(pickle.Pickler):
         array = ops.to_numpy(value)
         return _tensor, (
             ops.NAME,
-            array if array.flags.writeable else array.copy(),
+            array if array.flags.writeable and array.flags.c_contiguous else array.copy(),
             ops.dtype(value),
         )
 
 
-def pickled(value: Any) -> bytes:
-    """A pickle for another process, in which tensors are arrays."""
-    _Pickler(stream := io.BytesIO(), protocol=5).dump(value)
-    return stream.getvalue()
-
-
-def _pack(value: Any) -> tuple[bytes, list[Array]]:
-    """The head, which begins with S (small) or L (large), and the buffers to send after it."""
-    buffers: list[Array] = []
+def pickled(value: Any, buffers: list[Array]) -> io.BytesIO:
+    """A pickle in which tensors are arrays. Large ones are left out, and added to `buffers`."""
 
     def inline(buffer: pickle.PickleBuffer) -> bool:
         if buffer.raw().nbytes >= _LARGE:
             buffers.append(np.frombuffer(buffer.raw(), np.uint8))
         return buffer.raw().nbytes < _LARGE
 
-    stream = io.BytesIO()
-    _Pickler(stream, protocol=5, buffer_callback=inline).dump(value)
+    _Pickler(stream := io.BytesIO(), protocol=5, buffer_callback=inline).dump(value)
+    return stream
+
+
+def _pack(value: Any) -> tuple[bytes, list[Array]]:
+    """The head, which begins with S (small) or L (large), and the buffers to send after it."""
+    stream = pickled(value, buffers := list[Array]())
     if not buffers and stream.tell() < _LARGEST_SLOT - 64:
         return b"S" + stream.getvalue(), []
     buffers.insert(0, np.frombuffer(stream.getbuffer(), np.uint8))

@@ -162,6 +162,8 @@ def _has_same_data(
         return False
     if active_run.get().first_format < 2 and previous.data[BATCH_SIZE] != data[BATCH_SIZE]:
         return False
+    if not of_dataset:  # An iterable dataset keeps its own position.
+        return True
     parts = parts_of(loader.dataset)
     known = [part.dataset is each for part, each in zip(parts, sources, strict=False)]
     if len(known) == len(parts) and all(known) and parts[0].dataset is loader.dataset:

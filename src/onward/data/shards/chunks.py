@@ -1,7 +1,9 @@
 """Turning a lane's records into samples, in this process or in a worker."""
 
+import contextlib
 import dataclasses
 import itertools
+import struct
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -174,14 +176,18 @@ def _listed(samples: Any) -> list[Any]:
 
 
 def _joined(sequences: list[Any]) -> Array:
-    arrays = [np.zeros(0, np.int64)]
-    for sequence in sequences:
-        ops = None if type(sequence) is list else backends.tensors_of(sequence)
-        array = np.asarray(ops.to_numpy(sequence) if ops else sequence)
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise OnwardError(
-                f"With `pack`, each sample must be a sequence of whole numbers, and one is "
-                f"{repr(sequence)[:100]}. Give a `transform` that returns each record's tokens."
-            )
-        arrays.append(array)
-    return np.concatenate(arrays, dtype=np.int64, casting="unsafe")
+    return np.frombuffer(bytearray().join(map(_as_int64, sequences)), np.int64)
+
+
+def _as_int64(sequence: Any) -> bytes:
+    if type(sequence) is list:
+        with contextlib.suppress(struct.error):  # This is several times as fast as NumPy.
+            return struct.Struct(f"{len(sequence)}q").pack(*sequence)
+    ops = backends.tensors_of(sequence)
+    array = np.asarray(ops.to_numpy(sequence) if ops else sequence)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise OnwardError(
+            f"With `pack`, each sample must be a sequence of whole numbers, and one is "
+            f"{repr(sequence)[:100]}. Give a `transform` that returns each record's tokens."
+        )
+    return array.astype(np.int64, copy=False).tobytes()

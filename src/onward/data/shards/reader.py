@@ -216,7 +216,7 @@ class ShardReader:
         steps = max(_STEPS_AHEAD, 2 * count)
         if self._taken > steps and self._taken % (_STEPS_AHEAD // 2):
             return  # Fewer and larger jobs cost less.
-        lanes = self._lanes_of(len(owners), min(steps, 2 * self._taken))
+        lanes = self._lanes_of(len(owners), min(steps, self._taken))
         units = (np.bincount(lanes.ravel()) * self._unit).tolist()
         own = dict.fromkeys(lanes[:, np.array(owners) == self._rank].ravel().tolist())
         self._supply.order({lane: units[lane] for lane in own})

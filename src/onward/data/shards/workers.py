@@ -5,7 +5,6 @@ The frameworks' own workers take jobs in turn, and cannot be asked whether an an
 
 import multiprocessing
 import os
-import pickle
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -14,7 +13,8 @@ from concurrent.futures.process import BrokenProcessPool
 from onward import backends
 from onward.data.shards.chunks import Answer, ChunkReader, Recipe, Request
 from onward.data.shards.lanes import Pass
-from onward.dist import collectives, signals
+from onward.data.shards.parcel import Parcel
+from onward.dist import signals
 from onward.errors import OnwardError
 
 _DIED = (
@@ -32,15 +32,14 @@ def _set_up(parent: int, number: int, recipes: Sequence[Recipe]) -> None:
     _readers[:] = map(ChunkReader, recipes)
 
 
-def _read(source: int, of: Pass, requests: list[Request]) -> bytes:
-    """`multiprocessing` would send each of torch's tensors through a file of its own."""
-    return collectives.pickled(_readers[source].read(of, requests))
+def _read(source: int, of: Pass, requests: list[Request]) -> Parcel:
+    return Parcel(_readers[source].read(of, requests))
 
 
 class Job:
     """The answers to some requests, which may be yet to come."""
 
-    def __init__(self, answers: "list[Answer] | Future[bytes]") -> None:
+    def __init__(self, answers: "list[Answer] | Future[Parcel]") -> None:
         self._answers = answers
 
     @property
@@ -51,8 +50,8 @@ class Job:
         """Wait for one answer, and let go of its content."""
         if not isinstance(self._answers, list):
             try:
-                self._answers = list(pickle.loads(self._answers.result()))
-            except BrokenProcessPool:
+                self._answers = list(self._answers.result().open())
+            except (BrokenProcessPool, ConnectionError, FileNotFoundError):
                 raise OnwardError(_DIED) from None
         answer = self._answers[index]
         self._answers[index] = Answer(answer.chunk)
