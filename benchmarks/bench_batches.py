@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import statistics
 import time
 
 import accelerate
@@ -38,14 +39,23 @@ def make(dataset):
 
 
 def train(model, optimizer, epochs, batches, backward=torch.Tensor.backward):
-    steps = 0
+    ends = []
     for _ in epochs:
         for _, (x, y) in batches():
             backward(cross_entropy(model(x), y))
             optimizer.step()
             optimizer.zero_grad()
-            steps += 1
-    return steps
+            ends.append(time.perf_counter())
+    return ends
+
+
+def whole_run(function, dataset):
+    return len(function(dataset))
+
+
+def median_step(function, dataset):
+    ends = function(dataset)
+    return Timed(statistics.median(b - a for a, b in itertools.pairwise(ends)), len(ends))
 
 
 def bare(dataset):
@@ -72,20 +82,33 @@ def with_fabric(dataset):
     return train(model, optimizer, range(EPOCHS), lambda: enumerate(loader), fabric.backward)
 
 
+PEERS = {"the bare loop": bare, "Accelerate": with_accelerate, "Fabric": with_fabric}
+
+
 def time_a_loop():
     x, y = torch.randn(51_200, 784), torch.randint(10, (51_200,))
-    peers = {"the bare loop": bare, "Accelerate": with_accelerate, "Fabric": with_fabric}
     for name, dataset in (
         ("a `TensorDataset`", TensorDataset(x, y)),
         ("augmented samples", Augmented(x, y)),
     ):
         compare(
             f"A step on `run.batches` in a whole run: MLP 784-256-10, 128 of {name}",
-            functools.partial(with_onward, dataset),
-            {peer: functools.partial(function, dataset) for peer, function in peers.items()},
+            functools.partial(whole_run, with_onward, dataset),
+            {peer: functools.partial(whole_run, each, dataset) for peer, each in PEERS.items()},
             per=EPOCHS * 400,
             turns=5,
         )
+
+
+def time_a_step():
+    """A machine's speed drifts by more than the contenders differ, so the turns are short."""
+    dataset = Augmented(torch.randn(2560, 784), torch.randint(10, (2560,)))
+    compare(
+        "The median step on `run.batches`, with 128 augmented samples",
+        functools.partial(median_step, with_onward, dataset),
+        {peer: functools.partial(median_step, each, dataset) for peer, each in PEERS.items()},
+        turns=61,
+    )
 
 
 def time_a_resume():

@@ -58,10 +58,18 @@ def checksum(name: str) -> str | None:
         return None
 
 
+@functools.lru_cache(maxsize=1)
+def _other_modules(count: int, newest: str) -> set[str]:
+    """Those not known to be a library's. The arguments change whenever a module is imported."""
+    return sys.modules.keys() - _library_modules
+
+
 def own_modules(known: dict[str, str]) -> dict[str, str]:
     """The checksums of the user's imported modules, the script included, that are not `known`."""
     root, found = project_root(), {}
-    for module_name in sys.modules.keys() - _library_modules:
+    for module_name in _other_modules(len(sys.modules), next(reversed(sys.modules))):
+        if module_name in _library_modules:
+            continue
         module = sys.modules.get(module_name)
         # Use `vars`, because reading any attribute of a lazy module would import it.
         file = vars(module).get("__file__") if hasattr(module, "__dict__") else None

@@ -1,5 +1,6 @@
 """A fingerprint of a dataset, to notice when ranks or attempts have split the data differently."""
 
+import functools
 import math
 import os
 import sys
@@ -47,6 +48,11 @@ def same_data(one: list[Any], other: list[Any]) -> bool:
         return False
     sums = zip(one[1::2], other[1::2], one[2::2], strict=True)
     return all(math.isclose(a, b, abs_tol=1e-4 * scale) for a, b, scale in sums)
+
+
+@functools.lru_cache(maxsize=8)
+def _ramp(count: int) -> Array:
+    return np.linspace(1, 2, count)
 
 
 class _Digest:
@@ -97,8 +103,9 @@ class _Digest:
         array = array.reshape(-1)
         array = array[:: len(array) // _VALUES + 1]
         if array.dtype.kind == "f":
-            terms = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
-            terms *= np.linspace(1, 2, len(terms))  # So that the order of the values counts.
+            terms = array.astype(np.float64)
+            terms[~np.isfinite(terms)] = 0
+            terms *= _ramp(len(terms))  # So that the order of the values counts.
             self._sums.extend((float(terms.sum()), float(np.abs(terms).sum())))
         elif array.dtype.kind != "O":
             self._hash.update(array.tobytes())
