@@ -10,6 +10,7 @@ nav:
   - shards.md
   - logging.md
   - checkpoints.md
+  - branches.md
   - mirror.md
   - devices.md
   - gpus.md

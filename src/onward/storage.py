@@ -105,6 +105,19 @@ class Location:
         with replacing(file) as draft:
             self._filesystem.get_file(self.path, str(draft))
 
+    def copy_to(self, other: "Location") -> bool:
+        """Copy a file that never changes, if that needs no upload. Return whether it was done."""
+        try:
+            if self._local:
+                os.makedirs(posixpath.dirname(other.path), exist_ok=True)
+                Path(other.path).unlink(missing_ok=True)
+                os.link(self.path, other.path)
+            elif not self._has_folders:
+                self._filesystem.cp_file(self.path, other.path)
+        except (OSError, NotImplementedError):
+            return False
+        return self._local or not self._has_folders
+
     def move_to(self, other: "Location", last: Callable[[str], int]) -> None:
         """Move all files below this prefix. An object store copies them, and then removes them.
 

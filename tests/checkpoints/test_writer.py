@@ -44,22 +44,20 @@ def faulty_save(number, kill):
                     os.kill(os.getpid(), signal.SIGKILL)
                 raise OSError(28, "No space left on device")
 
-    events = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod")
+    events = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.link")
     sys.addaudithook(lambda event, _: event in events and operation())
     for owner, name in ((os, "fsync"), (tensor_file.safetensors, "serialize_file")):
         real = getattr(owner, name)
         setattr(owner, name, lambda *arguments, real=real: operation() or real(*arguments))
     with onward.start(dir="run", checkpoint_every=1, keep=1) as run:
-        weights, moments = np.zeros(9), np.zeros(9)
+        weights, moments = np.zeros(9), np.zeros(1 << 19)  # Most of these never change.
         run.track(weights=weights, moments=moments)
         assert weights[0] == moments[0]
         for step in run.steps(steps=4):
-            for thread in threading.enumerate():
-                if thread.name == "onward-writer":
-                    thread.join()
+            toys.wait_for_writer()
             counted = 0 if step.index == 2 else counted
             weights += 1
-            moments += 1
+            moments[0] += 1
             run.log(weight_=weights[0])
     return weights[0], onward.open_run("run").metrics
 
@@ -72,6 +70,7 @@ def test_a_failure_at_each_file_operation_of_a_save_loses_nothing(kill):
         job = launch(faulty_save, 1, "none", number=number, kill=kill).wait()
         if "the fault was injected" not in job.output:
             assert job.results() == expected
+            assert list(Path("run").glob("checkpoints/*/shared-*"))
             break
         assert kill or job.statuses == [0] or "No space left on device" in job.output, job.output
         assert onward.open_run("run").checkpoints[-1] >= 2

@@ -163,7 +163,7 @@ def test_a_broken_record_is_named_and_can_be_skipped(write, caplog):
     with pytest.raises(OnwardError, match=r"a.jsonl: line 13 is not JSON.*`skip_bad=1`"):
         flat(loader_of(path, shuffle=False, lanes=1))
     with pytest.raises(
-        OnwardError, match=r"(?s)KeyError.*line 22 makes `transform` fail.*`skip_bad=2`"
+        OnwardError, match=r"(?s)line 22 makes `transform` fail.*`skip_bad=2`.*Traceback"
     ):
         flat(loader_of(path, shuffle=False, lanes=1, skip_bad=1, workers=1))
     caplog.clear()
@@ -202,6 +202,18 @@ def test_a_cut_file_is_named_and_the_rest_of_it_can_be_skipped(suffix, kept):
 def test_a_mistake_is_named(arguments, message):
     with pytest.raises(OnwardError, match=message):
         list(Loader(Shards(**{"files": corpus.write([5]), **arguments}), 2))
+
+
+def test_a_json_document_is_not_taken_for_lines(write):
+    with pytest.raises(OnwardError, match="a.json is one JSON document.*`read=`"):
+        list(Shards(write("a.json", json.dumps([{"n": 1}], indent=2))))
+
+
+def test_cycling_goes_on_from_a_loaders_position_after_the_last_batch_of_a_pass():
+    unbroken = cycle(loader := loader_of(corpus.write([8])))
+    next(unbroken), next(unbroken)
+    (resumed := loader_of("data/*")).load_state_dict(loader.state_dict())
+    assert next(cycle(resumed)) == next(unbroken)
 
 
 def test_a_file_in_utf_16_is_named(write):

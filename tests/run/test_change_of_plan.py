@@ -204,3 +204,26 @@ def test_a_ramp_gives_the_same_bits_on_other_numbers_of_ranks(framework):
     unbroken = launch(ramped, 1, framework, dir="unbroken")
     assert launch(ramped, 3, framework, stop_at=3).wait().statuses == [75] * 3
     assert launch(ramped, 2, framework).results() == unbroken.results() * 2
+
+
+def budgeted(kit):
+    with onward.start(dir=f"run-{onward.dist.world_size()}") as run:
+        model = run.parallel(kit.net(norm=False, dropout=0))
+        optimizer = kit.optimizer("SGD", model.parameters(), 0.1)
+        run.track(model=model, optimizer=optimizer)
+        loader = onward.Loader(
+            toys.arrays(), 4, order=lambda step: list(range(step, 1 + step + step % 4))
+        )
+        for step in run.steps(loader, steps=6):
+            count = step.sum(lambda batch: len(batch[0]))
+            for x, y in step:
+                step.backward((loss := kit.loss(model, x, y)) * len(x), over=count)
+                run.log(loss=loss, count=count)
+            kit.update(optimizer)
+    onward.dist.barrier()
+    return [value for row in onward.open_run(run.dir).metrics for value in row.values()]
+
+
+def test_an_order_may_give_fewer_indices_than_there_are_ranks():
+    one, three = launch(budgeted), launch(budgeted, 3)
+    assert three.results()[0] == pytest.approx(one.results()[0], rel=1e-5)

@@ -398,7 +398,7 @@ def killed(kit, kill_at=None):
             for _, x in run.batches(loader):
                 total += x.sum().item() * random.random()
                 if run.log.step == kill_at:
-                    time.sleep(0.2)  # Let the last write end.
+                    toys.wait_for_writer()
                     os.kill(os.getpid(), signal.SIGKILL)
     return total[0]
 

@@ -45,7 +45,7 @@ def rows_seen(patterns, workers=0, kill_at=None, steps=14, **settings):
                 test.collect(numbers=batch)
     dist.barrier()
     rows = [json.loads(row["rows"]) for row in onward.open_run(run.dir).metrics if "rows" in row]
-    return rows, sorted(test.results["numbers"].tolist())
+    return rows, test.results["numbers"].tolist()
 
 
 def test_batches_are_equal_over_ranks_and_workers_and_after_kills_in_every_format():
@@ -75,6 +75,9 @@ def shares(pattern):
     with onward.start(dir="run") as run:
         run.ignore(transformed)
         loader = onward.Loader(onward.Shards(pattern, transform=transform), 8)
+        if dist.is_main():
+            next(iter(loader))
+            transformed.clear()
         used = [n for step in run.steps(loader, steps=300) for x in step for n in x.tolist()]
     work, plain = len(transformed), onward.Loader(loader.dataset, 7)
     return used, work, [batch.tolist() for batch in plain]
@@ -178,3 +181,35 @@ def test_a_source_goes_on_in_a_later_loop_also_within_a_mix():
             script(dir="run", stop_at=step)
     assert script(dir="run") == (unbroken := script(dir="unbroken"))
     assert sorted(unbroken) == list(range(40))
+
+
+@pytest.mark.parametrize("filters_first", [True, False])
+def test_another_transform_in_a_later_loop_repeats_no_record(filters_first):
+    def filtered(records):
+        return [n for n in corpus.numbers(records) if n % 5 == 0]
+
+    pattern, seen = corpus.write([900] * 4, padding=1000), []
+    transforms = [filtered, corpus.numbers][:: 1 if filters_first else -1]
+    with onward.start(dir="run", framework="none") as run:
+        for transform, total in zip(transforms, (30, 60), strict=True):
+            for step in run.steps(Loader(Shards(pattern, transform=transform), 8), steps=total):
+                seen += [n for batch in step for n in batch.tolist()]
+    assert len(set(seen)) == len(seen) == 480
+
+
+@pytest.mark.parametrize(
+    ("counts", "suffix"), [([90], "tar"), ([9, 30] * 6, "jsonl"), ([50], "parquet")]
+)
+def test_an_evaluation_collects_in_the_files_order_whatever_the_batch_size(counts, suffix):
+    def collected(size, **options):
+        with run.evaluate("test", Loader(Shards(pattern, **options), size)) as evaluation:
+            for batch in evaluation:
+                evaluation.collect(samples=batch)
+        return evaluation.results["samples"].tolist()
+
+    pattern = corpus.write(counts, suffix)
+    with onward.start(dir="run", framework="none") as run:
+        assert collected(7, transform=corpus.numbers) == list(range(sum(counts)))
+        rows, other = (collected(size, transform=corpus.tokens, pack=11) for size in (3, 8))
+    assert rows == other
+    assert len(rows) == sum(len(corpus.tokens_of(n)) for n in range(sum(counts))) // 11

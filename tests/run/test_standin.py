@@ -78,7 +78,7 @@ def everything(kit, fused=True, fault=None, kill_at=None, **settings):
         for step in run.steps(loader, steps=16):
             standin.waits = waits[step.index + 1] = []
             if step.index == kill_at:
-                time.sleep(0.2)  # noqa: F821  Let the last write end.
+                toys.wait_for_writer()
                 os.kill(os.getpid(), signal.SIGKILL)  # noqa: F821
             for x, y in step:
                 padded = onward.pad([x[0, :2], x[1]])

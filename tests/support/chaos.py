@@ -19,14 +19,17 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 import onward
+from onward.checkpoints.checkpoint import Checkpoint
 
 import s3
 import toys
 from processes import Job, command, launch, wait_for
 
 FAULTS = ["SIGKILL", "SIGTERM", "changed byte", "cut file", "full disk"]
-FAULTS += ["mirror outage", "another machine", "stale copy", "launcher restart"]
+FAULTS += ["mirror outage", "another machine", "stale copy", "launcher restart", "rewind"]
 FAULTS_IN_A_RUN = 5
 EPOCHS = 12
 FORKED = "have each gone on without the other"
@@ -49,7 +52,15 @@ def victim(kit, room_until=None, crash_after=None, **options):
                 Path("crashed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
 
+    options["constant"] = {"table": np.arange(140_000)}  # Checkpoints share it.
     return toys.train(kit, at_step=at_step, checkpoint_every=2, log_every=3, **options)[0]
+
+
+def is_whole(path):
+    with contextlib.suppress(onward.CheckpointError):
+        Checkpoint.open(path).verify()
+        return True
+    return False
 
 
 class Trial:
@@ -137,6 +148,15 @@ class Trial:
         assert done.returncode in (0, 75), done.stderr
         return "restart 1 of 1" in done.stderr
 
+    def rewind(self):
+        self.kill(until_steps=6)
+        if not (whole := [x for x in self.checkpoints() if is_whole(x)]):
+            return False
+        done = command("rewind", self.disk / "run", "--step", int(self.rng.choice(whole).name[5:]))
+        assert done.returncode == 0, done.stderr
+        self.kill(until_steps=3)
+        return True
+
     def deal(self, fault):
         """The job is over afterwards."""
         has_landed = {
@@ -149,6 +169,7 @@ class Trial:
             "another machine": self.move,
             "stale copy": self.put_back_old_copy,
             "launcher restart": self.restart,
+            "rewind": self.rewind,
         }[fault]()
         if self.checkpoints():
             backup = Path(tempfile.mkdtemp(dir="."), "run")

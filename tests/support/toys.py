@@ -5,6 +5,7 @@ import importlib
 import os
 import random
 import signal
+import threading
 import time
 
 import numpy as np
@@ -136,6 +137,12 @@ class Noisy:
         return (self.x[index] + 0.1 * noise).astype(np.float32), self.y[index]
 
 
+def wait_for_writer():
+    for thread in threading.enumerate():
+        if thread.name == "onward-writer":
+            thread.join()
+
+
 def train(
     kit,
     *,
@@ -149,6 +156,7 @@ def train(
     pause=0.0,
     other_names=False,
     at_step=None,
+    constant=None,
     **settings,
 ):
     """Four steps to an epoch, the last topped up. Gives the bits and rows, and the weights."""
@@ -157,7 +165,7 @@ def train(
     with onward.start({"epochs": epochs}, **{"dir": "run", **settings}) as run:
         model = run.parallel(kit.net(norm))
         optimizer = kit.optimizer("AdamW", onward.decay_groups(model, 0.1), 0.01)
-        run.track(model=model, optimizer=optimizer)
+        run.track(model=model, optimizer=optimizer, **(constant or {}))
         options = {"num_workers": workers, "micro_batch_size": micro_batch_size}
         loader, test = (
             onward.Loader(Noisy(kit), 12, **options),
@@ -179,7 +187,8 @@ def train(
             if at_step is not None:
                 at_step(run, step, model)
             if step.index == kill_at and onward.dist.rank() == kill_rank:
-                time.sleep(0.05)  # Let the last write end, so that every step is resumed from.
+                time.sleep(0.05 if kill_rank else 0)  # Rank 0 has the writer.
+                wait_for_writer()  # So that every step is resumed from.
                 os.kill(os.getpid(), signal.SIGKILL)
             if pause:
                 print(f"took step {step.index + 1}.", flush=True)

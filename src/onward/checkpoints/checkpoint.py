@@ -5,12 +5,17 @@ here takes an object's name, it also takes what `extras_name` and `scored_name` 
 """
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from onward.checkpoints import extents
 from onward.checkpoints import manifest as manifests
 from onward.checkpoints.manifest import Manifest
 from onward.checkpoints.tensor_file import TensorFile
 from onward.errors import DamageError
+
+_MOST_HELD = 200
 
 
 def file_name(name: str, rank: int = 0) -> str:
@@ -37,10 +42,20 @@ def final_name(name: str) -> str:
 class Checkpoint:
     path: Path
     manifest: Manifest
+    # The content of the files that `held` has mapped.
+    contents: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
         return cls(path, manifests.read(path))
+
+    def held(self) -> "Checkpoint":
+        """The same checkpoint, which can still be read after a live run has deleted it.
+
+        Each mapped file takes a descriptor, so of very many files only the first are held.
+        """
+        files = list(self.manifest.files)[:_MOST_HELD]
+        return dataclasses.replace(self, contents={file: self.content_of(file) for file in files})
 
     @property
     def step(self) -> int:
@@ -91,13 +106,26 @@ class Checkpoint:
     def checksum(self, name: str, rank: int = 0) -> str:
         return self.manifest.files[self.file_of(name, rank)].checksum
 
+    def content_of(self, file: str) -> Any:
+        """The bytes of one of its files, mapped."""
+        path = self.path / file
+        if (expected := self.manifest.files.get(file)) is None:
+            raise DamageError(f"{path} is referred to, but is not a file of this checkpoint.")
+        content = self.contents[file] if file in self.contents else extents.map_beside(path, file)
+        if len(content) != expected.size:
+            raise DamageError(
+                f"{path} is damaged: it has {len(content)} bytes, not {expected.size}."
+            )
+        return content
+
+    def shared_by(self, file: str) -> list[str]:
+        """The shared files that a state file refers to."""
+        every = extents.extents_in(self.content_of(file)).values()
+        return sorted({extent.file for pieces in every for extent in pieces} - {""})
+
     def read(self, file: str, *, verify: bool = True) -> TensorFile:
         path, expected = self.path / file, self.manifest.files[file]
-        if not path.is_file() or path.is_symlink():
-            raise DamageError(f"{path} is {'a link' if path.is_symlink() else 'missing'}.")
-        if (size := path.stat().st_size) != expected.size:
-            raise DamageError(f"{path} is damaged: it has {size} bytes, not {expected.size}.")
-        content = TensorFile.read(path, verify=verify)
+        content = TensorFile.mapped(self.content_of(file), path, self.content_of, verify=verify)
         if content.checksum != expected.checksum:
             raise DamageError(f"{path} is not the file that was saved: its checksum differs.")
         return content
@@ -117,5 +145,6 @@ class Checkpoint:
         return self.read(file_name(extras_name(name))) if self.has(extras_name(name)) else None
 
     def verify(self) -> None:
+        """A shared file is verified through the files that refer to it."""
         for file in self.manifest.files:
-            self.read(file)
+            self.content_of(file) if extents.is_shared(file) else self.read(file)

@@ -7,12 +7,13 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from onward import files
 from onward.checkpoints import manifest as manifests
-from onward.checkpoints import retention
+from onward.checkpoints import retention, sharing
 from onward.checkpoints.checkpoint import Checkpoint, file_name, final_name
 from onward.checkpoints.manifest import FileEntry, Manifest
 from onward.checkpoints.tensor_file import TensorFile
@@ -27,6 +28,7 @@ class CheckpointFolder:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._manifests: dict[int, tuple[Any, Manifest | None]] = {}  # With each file's stamp.
 
     def path(self, step: int) -> Path:
         return self.folder / manifests.folder_name(step)
@@ -86,13 +88,22 @@ class CheckpointFolder:
     def has_mark(self, mark: str) -> bool:
         return os.path.isdir(self.folder / mark)
 
-    def write(self, step: int, contents: dict[str, TensorFile]) -> dict[str, FileEntry]:
-        """Add files to the draft for `step`, and return their entries for the manifest."""
+    def write(
+        self, step: int, contents: dict[str, TensorFile], source: Checkpoint | None = None
+    ) -> dict[str, FileEntry]:
+        """Add files to the draft for `step`, and return their entries for the manifest.
+
+        What the `source` already has is linked, and not written.
+        """
         draft = self._hidden(step, "partial")
         draft.mkdir(parents=True, exist_ok=True)
-        entries = {}
+        entries: dict[str, FileEntry] = {}
         for file, content in contents.items():
-            content.write(draft / file)
+            shared = (
+                sharing.link_unchanged(content, file, source, draft) if source else sharing.NOTHING
+            )
+            content.write(draft / file, shared=shared.extents)
+            entries |= shared.entries
             files.sync(draft / file)
             entries[file] = FileEntry((draft / file).stat().st_size, content.checksum)
         return entries
@@ -152,8 +163,31 @@ class CheckpointFolder:
         for name in names:
             (self.path(step) / name).unlink(missing_ok=True)
 
+    def _published(self) -> dict[int, Manifest | None]:
+        """Each checkpoint's manifest, or None if that is damaged. Each is read only once."""
+        known, self._manifests = self._manifests, {}
+        for step in manifests.steps_in(self.folder):
+            try:
+                status = (self.path(step) / manifests.NAME).stat()
+                stamp = status.st_ino, status.st_mtime_ns, status.st_size
+                is_known = step in known and known[step][0] == stamp
+                self._manifests[step] = (
+                    known[step] if is_known else (stamp, manifests.read(self.path(step)))
+                )
+            except (OSError, CheckpointError):
+                self._manifests[step] = None, None
+        return {step: manifest for step, (_, manifest) in self._manifests.items()}
+
+    def source_for(self, new: Manifest, keep: int) -> Checkpoint | None:
+        """The checkpoint whose files a `new` one may share."""
+        published = self._published()
+        whole = [Checkpoint(self.path(step), each) for step, each in published.items() if each]
+        going = retention.expired(published, keep, new) | {new.step}
+        staying = [each for each in whole if each.step not in going]
+        return sharing.source_for(whole, staying[-1] if staying else None)
+
     def rotate(self, keep: int, latest: Manifest) -> None:
         """Delete all checkpoints but the last `keep` and those that the `latest` needs."""
-        for step in retention.expired(manifests.steps_in(self.folder), keep, latest):
+        for step in retention.expired(self._published(), keep, latest):
             # The rename comes first, so that a kill leaves no half checkpoint under a real name.
             shutil.rmtree(self.path(step).rename(self._hidden(step, "removed")), ignore_errors=True)

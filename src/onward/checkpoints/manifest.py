@@ -133,6 +133,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, FileEntry]
     # The kind of each object that `run.save()` has stored after the last step. See `final.py`.
     final: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
+    # Set if the next checkpoint is to replace this one: the time, in seconds since 1970, of the
+    # last checkpoint that was not like that. See `retention.py`.
+    interim_since: float | msgspec.UnsetType = msgspec.UNSET
+    kept: bool | msgspec.UnsetType = msgspec.UNSET  # Set if rotation is to leave it alone.
+    # PEFT's config of each adapter, by the names of the model and of the adapter.
+    adapters: dict[str, dict[str, Any]] | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def is_interim(self) -> bool:
+        return self.interim_since is not msgspec.UNSET
 
 
 def folder_name(step: int) -> str:

@@ -18,6 +18,11 @@ _FIRST, _NOW = "first", "now"  # At the start of the loop, and at the checkpoint
 Names = dict[str, list[str]]  # The layers in eval mode and the frozen parameters, by those keys.
 
 
+def always_frozen(state: dict[str, Names] | None) -> set[str]:
+    """From what `Modes.state` gave: the parameters that were frozen at the start, and still are."""
+    return {*state[_FIRST][_FROZEN]} & {*state[_NOW][_FROZEN]} if state else set()
+
+
 class Modes:
     """The modes of the models in one tracked object. Make it when a loop starts."""
 

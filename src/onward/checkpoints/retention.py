@@ -1,10 +1,29 @@
 """Which checkpoints are kept: the latest few, the best, and those that a resume passes through."""
 
+import enum
 import math
 from typing import Any
 
 from onward.checkpoints.manifest import BestScore, Manifest
 from onward.config.settings import BestRule
+
+# An interim checkpoint is replaced by the next, except for one in this many seconds.
+LASTING_SECONDS = 600.0
+
+
+class Lifetime(enum.IntEnum):
+    """How long a checkpoint is to stay. Of several requests, the longest holds."""
+
+    NO_SAVE = 0
+    INTERIM = 1  # Until the next one.
+    ROTATED = 2  # Until `keep` later ones have been made.
+    KEPT = 3
+
+
+def start_of_epoch(manifest: Manifest) -> int | None:
+    """For a checkpoint from within an epoch, the step on which a resume begins that epoch."""
+    epochs = manifest.loops[-1].epochs if manifest.loops else None
+    return epochs.start if epochs and epochs.passes else None
 
 
 def needed_by(manifest: Manifest) -> set[int]:
@@ -16,14 +35,23 @@ def needed_by(manifest: Manifest) -> set[int]:
     """
     steps = [step for loop in manifest.loops[1:] for step in (loop.start, loop.best_before)]
     steps.append(manifest.best.step if manifest.best else None)
-    if (epochs := manifest.loops[-1].epochs if manifest.loops else None) and epochs.passes:
-        steps.append(epochs.start)
+    steps.append(start_of_epoch(manifest))
     return {step for step in steps if step is not None}
 
 
-def expired(steps: list[int], keep: int, latest: Manifest) -> set[int]:
-    """Those of the `steps`, which are in order, whose checkpoints can be deleted."""
-    return set(steps[:-keep]) - needed_by(latest)
+def expired(earlier: dict[int, Manifest | None], keep: int, latest: Manifest) -> set[int]:
+    """Which checkpoints can go, now that there is the `latest`. None stands for a damaged one.
+
+    Interim checkpoints do not count towards `keep`, so they do not shorten its reach.
+    """
+    every = {**earlier, latest.step: latest}
+    kept = {step: each for step, each in every.items() if each and each.kept}
+    rotated = [step for step, each in every.items() if not (each and each.is_interim)]
+    staying = {*sorted(rotated)[-keep:], latest.step} if keep > 1 else {latest.step}
+    for step in sorted(every, reverse=True):
+        staying |= {step} if len(staying) < keep else set()
+    starts = map(start_of_epoch, kept.values())
+    return set(every) - staying - needed_by(latest) - {*kept, *starts}
 
 
 def new_best(

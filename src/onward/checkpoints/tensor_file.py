@@ -5,11 +5,10 @@ import dataclasses
 import functools
 import itertools
 import json
-import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -18,14 +17,15 @@ import xxhash
 from onward import backends
 from onward.backends.arrays import CARRIERS
 from onward.backends.protocol import Array, Tensors
+from onward.checkpoints import extents
+from onward.checkpoints.extents import HEAD_KEY, LONGEST_HEADER, Extent
 from onward.checkpoints.tree import flatten, unflatten
 from onward.errors import CheckpointError, DamageError
 
 FORMAT = 1
+_FORMAT_WITH_SHARED = 2  # Of a file that refers to shared files.
 
-# Stored keys in the file's metadata.
-_HEAD_KEY = "onward"  # The format, the checksum, and the types that safetensors lacks.
-_TREE_KEY = "onward.tree"
+_TREE_KEY = "onward.tree"  # In the file's metadata.
 
 # From safetensors' names for types to NumPy's.
 _CODES = {
@@ -42,8 +42,7 @@ _CODES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _NATIVE = frozenset(_CODES.values())
-_LONGEST_HEADER = 100_000_000  # safetensors' own limit.
-LONGEST_TREE = _LONGEST_HEADER // 2
+LONGEST_TREE = LONGEST_HEADER // 2
 _PIECE = 1 << 24  # Bytes that are hashed at a time. Stored checksums depend on this.
 _THREADS = min(8, os.cpu_count() or 1)
 
@@ -99,20 +98,35 @@ class TensorFile:
             return maker.copy_to(maker.from_numpy(array, dtype), device)
         return maker.from_numpy(array.copy() if copy else array, dtype)
 
-    def write(self, path: Path, metadata: dict[str, str] | None = None) -> None:
+    def write(
+        self,
+        path: Path,
+        metadata: dict[str, str] | None = None,
+        shared: Mapping[str, list[Extent]] | None = None,
+    ) -> None:
         """Write the file. The caller has to sync it, and to make the write atomic.
 
-        If `metadata` is given, it is written instead of the tree and the checksum.
+        If `metadata` is given, it is written instead of the tree and the checksum. Of a tensor in
+        `shared`, only the extents that name no shared file are written.
         """
-        specs, as_bytes = {}, {}
+        specs, as_bytes, referring, alive = {}, {}, {}, []
         for key, (dtype, array) in self.tensors.items():
-            if dtype not in _NATIVE:  # safetensors lacks complex128, text and dates, for example.
+            if shared and key in shared:
+                rest, stored = _unshared(as_flat_bytes(array), shared[key])
+                referring[key], dtype, array = (dtype, array.shape, stored), "uint8", rest
+                if not len(rest):
+                    continue
+            elif dtype not in _NATIVE:  # safetensors lacks complex128, text and dates, for example.
                 as_bytes[key] = dtype, array.shape
-                dtype, array = "uint8", _bytes(array)
+                dtype, array = "uint8", as_flat_bytes(array)
+            alive.append(array)
             specs[key] = safetensors.TensorSpec(
                 dtype=dtype, shape=array.shape, data_ptr=array.ctypes.data, data_len=array.nbytes
             )
-        head = json.dumps({"format": FORMAT, "checksum": self.checksum, "types": as_bytes})
+        fields = {"format": FORMAT, "checksum": self.checksum, "types": as_bytes}
+        head = json.dumps(
+            fields | {"format": _FORMAT_WITH_SHARED, "shared": referring} if referring else fields
+        )
         if len(self.tree) > LONGEST_TREE:
             raise CheckpointError(
                 f"The state for {path.name} has over 50 MB of plain values, too much for a "
@@ -122,7 +136,7 @@ class TensorFile:
         mode = path.stat().st_mode  # This follows the umask. safetensors would leave 0600.
         try:
             safetensors.serialize_file(
-                specs, path, metadata or {_HEAD_KEY: head, _TREE_KEY: self.tree}
+                specs, path, metadata or {HEAD_KEY: head, _TREE_KEY: self.tree}
             )
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from None
@@ -132,22 +146,26 @@ class TensorFile:
     def read(cls, path: Path, *, verify: bool = True) -> "TensorFile":
         """The tensors are views of the mapped file. Another program's file gives a flat dict."""
         with path.open("rb") as file:
-            return cls.mapped(file, path, verify=verify)
+            content = extents.map_file(file)
+        return cls.mapped(content, path, functools.partial(extents.map_beside, path), verify=verify)
 
     @classmethod
-    def mapped(cls, file: IO[bytes], path: Path, *, verify: bool) -> "TensorFile":
-        """The same for an open file, which may be closed afterwards. `path` is for messages."""
-        size = os.fstat(file.fileno()).st_size
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if size else b""
+    def mapped(
+        cls, content: Any, path: Path, shared: Callable[[str], Any], *, verify: bool
+    ) -> "TensorFile":
+        """The same for a file's content. `shared(name)` gives that of a file that it refers to."""
         try:
-            record = _parse(content)
+            record = _parse(content, shared)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamageError(
                 f"{path} is damaged, cut short, or not a safetensors file ({type(error).__name__})."
             ) from None
         stored = record.stored_checksum
         if verify and stored is not None and _checksum(record.tree, record.tensors) != stored:
-            raise DamageError(f"{path} is damaged: its content does not match its checksum.")
+            which = " or a shared file that it refers to" * isinstance(
+                record.tensors, extents.Joined
+            )
+            raise DamageError(f"{path}{which} is damaged: its content does not match its checksum.")
         return record
 
 
@@ -203,7 +221,7 @@ def _checksum(tree: str, tensors: Mapping[str, tuple[str, Array]]) -> str:
     for key in sorted(tensors):
         dtype, array = tensors[key]
         layout.append((key, dtype, array.shape))
-        waiting.append(_bytes(array))
+        waiting.append(as_flat_bytes(array))
         size += array.nbytes
         if size >= _PIECE * _THREADS:
             digests.append(_shared_out(waiting))
@@ -229,23 +247,31 @@ def _digests(pieces: list[Any]) -> bytes:
     return b"".join(map(xxhash.xxh3_64_digest, pieces))
 
 
-def _bytes(array: Array) -> Any:
+def as_flat_bytes(array: Array) -> Any:
     return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
 
 
-def _parse(content: Any) -> TensorFile:
+def _unshared(flat: Array, pieces: list[Extent]) -> tuple[Array, list[Extent]]:
+    """The bytes that no shared file has, and the extents with offsets into those bytes."""
+    own, stored, done, size = [flat[:0]], [], 0, 0
+    for extent in pieces:
+        stored.append(extent if extent.file else extent._replace(offset=size))
+        if not extent.file:
+            own.append(flat[done : done + extent.length])
+            size += extent.length
+        done += extent.length
+    return own[1] if len(own) == 2 else np.concatenate(own), stored
+
+
+def _parse(content: Any, content_of: Callable[[str], Any]) -> TensorFile:
     """Used instead of safetensors' readers, which copy each tensor and lack bfloat16 for NumPy."""
-    start = 8 + int.from_bytes(content[:8], "little")
-    if start > min(len(content), _LONGEST_HEADER + 8):
-        raise ValueError
-    header = json.loads(content[8:start])
-    metadata = header.pop("__metadata__", None) or {}
-    ours = _HEAD_KEY in metadata or _TREE_KEY in metadata
-    head: Any = json.loads(metadata[_HEAD_KEY]) if ours else {"format": FORMAT, "types": {}}
-    if head["format"] != FORMAT:
+    header, metadata, start = extents.header_of(content)
+    ours = HEAD_KEY in metadata or _TREE_KEY in metadata
+    head: Any = json.loads(metadata[HEAD_KEY]) if ours else {"format": FORMAT, "types": {}}
+    if head["format"] not in (FORMAT, _FORMAT_WITH_SHARED):
         raise DamageError(
-            f"A tensor file has format {head['format']}, and this version of onward reads format "
-            f"{FORMAT}. The file is damaged, or it needs a newer onward."
+            f"A tensor file has format {head['format']}, and this version of onward reads up to "
+            f"{_FORMAT_WITH_SHARED}. The file is damaged, or it needs a newer onward."
         )
     tensors, total = {}, 0
     for key, entry in header.items():
@@ -257,6 +283,9 @@ def _parse(content: Any) -> TensorFile:
         total += last - first
     if start + total != len(content):
         raise ValueError
+    if shared := head.get("shared"):
+        joined = extents.Joined(tensors, shared, content, content_of)
+        return TensorFile(metadata[_TREE_KEY], joined, head["checksum"])
     if ours:
         return TensorFile(metadata[_TREE_KEY], tensors, head["checksum"])
     return TensorFile(json.dumps({"dict": [[key, {"tensor": key}] for key in tensors]}), tensors)

@@ -5,6 +5,7 @@ ranks map. So no rank holds the file in its own memory.
 """
 
 import contextlib
+import dataclasses
 import socket
 import tempfile
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from onward.checkpoints import extents
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.tensor_file import TensorFile
 from onward.dist import collectives, world
@@ -30,18 +32,21 @@ class _Copy(NamedTuple):
 def read_from_main(checkpoint: Checkpoint, file: str, *, wanted: bool) -> TensorFile | None:
     """The content of one of rank 0's files, or None if it is not `wanted`. All ranks must call."""
 
-    def check() -> None:
+    def check() -> list[str]:
         checkpoint.read(file, verify=False)
+        return [file, *checkpoint.shared_by(file)]
 
-    collectives.decided_by_main(check)
+    names = collectives.decided_by_main(check)
     is_lacking = wanted and not world.is_main() and not checkpoint.is_on_this_machine()
-    with contextlib.ExitStack() as stack:
-        if any(collectives.gather(is_lacking)):
+    contents = {}
+    for name in names if any(collectives.gather(is_lacking)) else ():
+        with contextlib.ExitStack() as stack:
             copy = _copy_on_this_machine(stack, is_lacking=is_lacking)
-            _send(checkpoint, file, copy.file if copy and copy.is_writer else None)
+            _send(checkpoint, name, copy.file if copy and copy.is_writer else None)
             if copy:
-                return TensorFile.mapped(copy.file, checkpoint.path / file, verify=False)
-    return checkpoint.read(file, verify=False) if wanted else None
+                contents[name] = extents.map_file(copy.file)
+    received = dataclasses.replace(checkpoint, contents=contents)
+    return received.read(file, verify=False) if wanted else None
 
 
 def _copy_on_this_machine(stack: contextlib.ExitStack, *, is_lacking: bool) -> _Copy | None:

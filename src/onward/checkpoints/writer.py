@@ -10,13 +10,14 @@ from typing import Any, Protocol
 import msgspec
 
 from onward import files
-from onward.checkpoints import retention
+from onward.checkpoints import adapters, retention
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.final import FinalState
 from onward.checkpoints.finite import not_finite
 from onward.checkpoints.folder import CheckpointFolder
 from onward.checkpoints.manifest import BestScore, FileEntry, Manifest, SavedPosition
 from onward.checkpoints.rank_files import Content, RankFiles
+from onward.checkpoints.retention import LASTING_SECONDS, Lifetime
 from onward.checkpoints.scored import ScoredWeights
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tracked_state import TrackedState
@@ -58,7 +59,11 @@ class CheckpointWriter:
         self.best = latest.manifest.best if latest else None
         self.rule = settings.best or (BestRule(*self.best.rule) if self.best else None)
         self.longest_write = 0.0  # In seconds.
+        self.last_write = 0.0  # Likewise.
         self.saves = 0  # In this attempt.
+        # When the last checkpoint was taken that is not interim, and the latest one that is kept.
+        self._lasting_at = (latest and latest.manifest.interim_since) or time.time()
+        self._kept_step = latest.step if latest and latest.manifest.kept else None
         self._folder, self._run_folder, self._tracked = folder, run_folder, tracked
         self._store, self._keep = store, settings.keep or DEFAULT_KEEP
         self._rank_files, self._scored = RankFiles(folder), ScoredWeights(tracked)
@@ -112,7 +117,12 @@ class CheckpointWriter:
             self._folder.rotate(self._keep, manifest)
             self._run_folder.record_best(best)
 
-    def save(self, position: SavedPosition, *, wait: bool) -> None:
+    @property
+    def is_busy(self) -> bool:
+        """On rank 0, whether any rank is still writing."""
+        return self._thread is not None and self._thread.is_alive()
+
+    def save(self, position: SavedPosition, lifetime: Lifetime, *, wait: bool) -> None:
         """All ranks must call. With `wait`, the checkpoint is on the disk when this returns."""
         self.wait()  # The last write is using the buffers until then.
         contents, others_write = self._rank_files.collect(self._tracked.objects)
@@ -120,7 +130,7 @@ class CheckpointWriter:
             contents |= self._scored.files(position.step, contents) or self._scored_before()
         self.saves += 1
         entries_key = f"entries/{self.saves}" if others_write else None
-        job = self._manifest(position), contents, entries_key
+        job = self._manifest(position, lifetime), contents, entries_key
         if wait:
             self._write(*job)
             self.wait()
@@ -155,9 +165,23 @@ class CheckpointWriter:
             return {}
         return {file: functools.partial(latest.read, file) for file in latest.scored_files()}
 
-    def _manifest(self, position: SavedPosition) -> Manifest:
+    def keep_latest(self) -> None:
+        """Exempt the latest checkpoint from rotation. All ranks must call, outside a loop."""
+        if (latest := self.latest) is None or latest.manifest.kept:
+            return
+        manifest = msgspec.structs.replace(latest.manifest, kept=True, interim_since=msgspec.UNSET)
+        if world.is_main():
+            self._folder.replace_manifest(manifest)
+        self.latest, self._kept_step = Checkpoint(latest.path, manifest), latest.step
+
+    def _manifest(self, position: SavedPosition, lifetime: Lifetime) -> Manifest:
         """Without its files. It shares nothing with what training goes on to change."""
-        tracked = self._tracked
+        tracked, now = self._tracked, time.time()
+        is_interim = lifetime is Lifetime.INTERIM and now < self._lasting_at + LASTING_SECONDS
+        self._lasting_at = self._lasting_at if is_interim else now
+        self._kept_step = position.step if lifetime is Lifetime.KEPT else self._kept_step
+        models = (each for each in tracked.objects.values() if each.kind == "model")
+        configs = {each.name: found for each in models if (found := adapters.configs_of(each.obj))}
         manifest = Manifest(
             **msgspec.structs.asdict(position),
             time=files.timestamp(),
@@ -168,6 +192,9 @@ class CheckpointWriter:
             groups=tracked.added_groups(),
             finite_weights=tracked.finite_weights,
             files={},
+            interim_since=self._lasting_at if is_interim else msgspec.UNSET,
+            kept=self._kept_step == position.step or msgspec.UNSET,
+            adapters=configs or msgspec.UNSET,
         )
         return copy.deepcopy(manifest)
 
@@ -181,9 +208,10 @@ class CheckpointWriter:
                 name = file.partition(".")[0]
                 keys = not_finite(content, manifest.finite_weights.get(name, ()))
                 self._refuse_not_finite(name, keys, manifest.step)
-            entries = (
-                self._folder.write(manifest.step, contents) if contents or world.is_main() else {}
-            )
+            entries = {}
+            if contents or world.is_main():
+                source = self._folder.source_for(manifest, self._keep)
+                entries = self._folder.write(manifest.step, contents, source)
             complete = self._join_entries(entries, entries_key)
             if complete is not None:
                 self._publish(msgspec.structs.replace(manifest, files=complete))
@@ -191,7 +219,8 @@ class CheckpointWriter:
             self._failure = self._folder.discard(manifest.step, error)
         except Exception as error:
             self._failure = error
-        self.longest_write = max(self.longest_write, time.monotonic() - began)
+        self.last_write = time.monotonic() - began
+        self.longest_write = max(self.longest_write, self.last_write)
 
     def _join_entries(
         self, entries: dict[str, FileEntry], entries_key: str | None

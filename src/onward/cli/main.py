@@ -36,6 +36,15 @@ Ranks = Annotated[
         "--ranks", "-n", "--nproc-per-node", min=1, help="The number of ranks on each machine."
     ),
 ]
+SameRanks = Annotated[
+    int | None,
+    typer.Option(
+        "--ranks", "-n", min=1, help="The number of ranks. By default, as many as the run had."
+    ),
+]
+BranchStep = Annotated[
+    int, typer.Option(min=0, help="The last step to keep. It needs no checkpoint.")
+]
 Slurm = Annotated[
     bool, typer.Option("--slurm", help="Submit to SLURM, and requeue when the time is up.")
 ]
@@ -162,14 +171,26 @@ def sweep(
         ),
     ] = None,
     devices: Annotated[str | None, typer.Option(help="GPUs such as 0,1, or cpu.")] = None,
-    ranks: Ranks = 1,
+    ranks: Annotated[
+        int | None,
+        typer.Option("--ranks", "-n", "--nproc-per-node", min=1, help="The ranks of each run."),
+    ] = None,
     slurm: Slurm = False,
     sbatch: Sbatch = None,
+    parent: Annotated[
+        str | None, typer.Option("--from", metavar="RUN", help="Fork this run. Give no script.")
+    ] = None,
+    step: Annotated[int | None, typer.Option(min=0, help="The step at which to fork it.")] = None,
 ) -> None:
     """Run a script for each combination of values. Run it again to continue unfinished runs."""
     from onward.cli.slurm import submit
-    from onward.cli.sweep import grid, sweep
+    from onward.cli.sweep import grid, sweep, sweep_forks
 
+    if (parent is None) != (step is None) or (parent and (slurm or sbatch)):
+        raise OnwardError("--from and --step go together, and not with --slurm.")
+    if parent is not None and step is not None:
+        raise typer.Exit(sweep_forks(parent, step, command, ranks, jobs, devices))
+    ranks = ranks or 1
     if not slurm and not sbatch:
         raise typer.Exit(sweep(command, ranks, jobs, devices))
     limit = [f"array_parallelism={jobs}"] if jobs else []
@@ -205,18 +226,43 @@ def replay(
     debug: Annotated[
         bool, typer.Option("--debug", help="Stop in pdb at that step, on one rank.")
     ] = False,
-    ranks: Annotated[
-        int | None,
-        typer.Option(
-            "--ranks", "-n", min=1, help="The number of ranks. By default, as many as the run had."
-        ),
-    ] = None,
+    ranks: SameRanks = None,
     json: Json = False,
 ) -> None:
     """Take one step again in a scratch folder, and print its samples and values."""
     from onward.cli.replay import replay
 
     replay(folder, step, ranks, debug, each, json)
+
+
+@app.command(epilog="Example: onward fork runs/config-3fa2c1d9 --step 9000 cooldown=1000")
+def fork(
+    folder: RunPathOrUrl,
+    step: BranchStep,
+    changes: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]... [-- ARGUMENTS...]")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The NAME in NAME-HASH.")] = None,
+    target: Annotated[Path | None, typer.Option("--dir", help="The fork's folder.")] = None,
+    ranks: SameRanks = None,
+) -> None:
+    """Train a new run from all that RUN had at a step. Run it again to continue the fork."""
+    from onward.cli.branch import fork
+
+    fork(folder, step, changes or [], name, target, ranks)
+
+
+@app.command(epilog="Example: onward rewind runs/config-3fa2c1d9 --step 4000 --skip 200")
+def rewind(
+    folder: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")],
+    step: BranchStep,
+    skip: Annotated[int, typer.Option(min=0, help="Pass over the data of so many steps.")] = 0,
+) -> None:
+    """Set aside what came after a step. The run's own command then continues from there."""
+    from onward.cli.branch import rewind
+    from onward.files import local
+
+    rewind(local(folder, "onward rewind"), step, skip)
 
 
 @app.command(epilog="Example: onward ls --where 'lr<0.01' --sort -test/accuracy")
@@ -308,11 +354,15 @@ def export(
         str | None, typer.Option(help="best, last or a number. By default the best, if any.")
     ] = None,
     model: Annotated[str | None, typer.Option(help="The model's name in `run.track`.")] = None,
+    trained: Annotated[
+        bool,
+        typer.Option("--trained", help="Leave out frozen weights. An adapter gets PEFT's form."),
+    ] = False,
 ) -> None:
     """Write a model's weights as one plain safetensors file."""
     from onward.cli.export import export
 
-    export(folder, output, step, model)
+    export(folder, output, step, model, trained)
 
 
 def main() -> None:

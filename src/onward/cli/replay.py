@@ -1,13 +1,11 @@
 """`onward replay`: one step of a run again, with its samples."""
 
 import math
-import os
 import shutil
-from pathlib import Path
 from typing import Any
 
-from onward.checkpoints import manifest, retention
-from onward.checkpoints.manifest import Manifest
+from onward.checkpoints import manifest
+from onward.cli.past import Past, script_words, surroundings
 from onward.cli.rerun import answer, rerun, scratch_folder
 from onward.cli.views import output
 from onward.cli.views.output import shown
@@ -18,54 +16,21 @@ from onward.errors import OnwardError
 from onward.metrics.entries import means
 from onward.rundir import identity
 from onward.rundir import metadata as run_metadata
-from onward.rundir.metadata import continuation
 from onward.rundir.reader import RunReader
-from onward.rundir.sources import checkpoint_at
-
-
-def _prepare(run: RunReader, folder: Path, step: int, attempt: int) -> int:
-    """A copy of the run as it was at its last checkpoint before `step`."""
-    kept = set(run.checkpoints)
-    start = max((each for each in kept if each < step), default=0)
-    (folder / "checkpoints").mkdir(parents=True)
-
-    def copy(step: int) -> Manifest:
-        with checkpoint_at(run.dir, step) as checkpoint:
-            shutil.copytree(checkpoint.path, folder / "checkpoints" / manifest.folder_name(step))
-        return checkpoint.manifest
-
-    for earlier in (retention.needed_by(copy(start)) & kept) - {start} if start else ():
-        copy(earlier)
-    attempts = run.metadata.attempts
-    parsed = attempts[attempt - 1].parsed
-    for name in [stored.CONFIG, stored.PARSED][: 2 if parsed else 1]:
-        stem = Path(name).stem
-        later = (f"code/{stem}.until-attempt-{n}.yaml" for n in range(attempt, len(attempts)))
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(next(filter(None, map(run.read, later)), run.read(name)))
-    run_metadata.write(folder, run.metadata.replace(step=start, references=[], parsed=parsed))
-    return start
-
-
-def _script_words(command: list[str]) -> list[str]:
-    """Without the hidden secrets, which the script has to find elsewhere."""
-    words = continuation(command[4:] if command[0] == "onward" else command[1:])
-    hidden = {at - (word == "???") for at, word in enumerate(words) if "???" in word}
-    return [word for at, word in enumerate(words) if at not in hidden and "???" not in word]
 
 
 def replay(
     place: str, step: int, ranks: int | None, debug: bool, each: bool, as_json: bool
 ) -> None:
     run = RunReader(place)
-    attempts = run.metadata.attempts
-    number = max(n for n, each in enumerate(attempts, 1) if n == 1 or each.from_step < step)
-    attempt = attempts[number - 1]
+    past, attempts = Past(run), run.metadata.attempts
+    attempt = attempts[(number := past.attempt_of(step)) - 1]
     ranks = 1 if debug else ranks or attempt.ranks
-    cwd = attempt.cwd if os.path.isdir(attempt.cwd) else os.getcwd()
-    threads = attempt.environment.get("threads")
+    cwd, variables = surroundings(attempt)
     with scratch_folder() as folder:
-        start = _prepare(run, folder / "run", step, number)
+        start = first.step if (first := past.copy_start(folder / "run", step - 1)) else 0
+        metadata = past.use_config(number, folder / "run", run.metadata.replace(step=start))
+        run_metadata.write(folder / "run", metadata)
         then = flat(stored.stored_config(folder / "run"))
         if not as_json:
             print(f"Replaying from step {start} on {ranks} rank{'s' * (ranks > 1)}.", flush=True)
@@ -73,12 +38,12 @@ def replay(
         def again(stop_at: int, **probe: Any) -> Any:
             (folder / "step.json").unlink(missing_ok=True)
             rerun(
-                _script_words(attempt.command),
+                script_words(attempt),
                 ranks,
                 folder,
                 {"describe": step - 1, **probe},
                 cwd=cwd,
-                variables={"OMP_NUM_THREADS": str(threads)} if threads else {},
+                variables=variables,
                 may_fail=True,
                 resume=folder / "run",
                 seed=attempt.seed,
@@ -147,7 +112,8 @@ def _result(
 def _print(result: dict[str, Any]) -> None:
     for change in result["changes"]:
         print(f"Not as it ran: {shown(change)}")
-    print(f"Step {result['step']} has the samples {result['samples'] or 'of a stream, or none'}.")
+    samples = result["samples"] or "of `Shards` or a stream, or none"
+    print(f"Step {result['step']} has the samples {samples}.")
     if result["under_subset"]:
         print(f"In the dataset under the Subset, those are {result['under_subset']}.")
     for name, value in result["values"].items():

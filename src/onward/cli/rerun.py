@@ -27,11 +27,15 @@ _HARMLESS = {
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(within: Path | None = None) -> Iterator[Path]:
     """It may hold gigabytes of checkpoints, so it also goes when SIGTERM ends the command."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with tempfile.TemporaryDirectory(prefix="onward-", ignore_cleanup_errors=True) as scratch:
-        yield Path(scratch)
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    prefix = ".onward-" if within else "onward-"
+    try:
+        with tempfile.TemporaryDirectory(None, prefix, within, ignore_cleanup_errors=True) as name:
+            yield Path(name).absolute()
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def python(ranks: int, words: Sequence[str]) -> list[str]:

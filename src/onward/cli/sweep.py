@@ -9,7 +9,8 @@ import queue
 import re
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from onward.cli.launch import on_ending_signals, wait_heeding_signals
 from onward.cli.rerun import python
@@ -84,9 +85,40 @@ def _gpus() -> list[str]:
     return []
 
 
+class Point(NamedTuple):
+    """One run of a sweep."""
+
+    label: str
+    words: list[str]
+    cwd: str | None = None
+    variables: Mapping[str, str] = {}
+
+
 def sweep(words: Sequence[str], ranks: int, jobs: int | None, devices: str | None) -> int:
     """Run the grid. Return 1 if any run failed, else 75 if any is paused, and else 0."""
-    points = grid(words)
+    return _run_all(list(itertools.starmap(Point, grid(words))), ranks, jobs, devices)
+
+
+def sweep_forks(
+    parent: str,
+    step: int,
+    words: Sequence[str],
+    ranks: int | None,
+    jobs: int | None,
+    devices: str | None,
+) -> int:
+    """The same for a grid of forks. The parent's steps are taken once at most."""
+    from onward.cli.branch import make_forks
+
+    labels, changes = zip(*grid(words), strict=True)
+    forks = make_forks(parent, step, changes, None, None)
+    points = [
+        Point(label, x.words, x.cwd, x.variables) for label, x in zip(labels, forks, strict=True)
+    ]
+    return _run_all(points, ranks or forks[0].ranks, jobs, devices)
+
+
+def _run_all(points: list[Point], ranks: int, jobs: int | None, devices: str | None) -> int:
     gpus = _gpus() if devices is None else [] if devices == "cpu" else devices.split(",")
     if gpus and len(gpus) < ranks:
         raise OnwardError(f"Each run has {ranks} ranks, and there are {len(gpus)} GPUs.")
@@ -107,14 +139,20 @@ def sweep(words: Sequence[str], ranks: int, jobs: int | None, devices: str | Non
         for process in list(running):
             process.send_signal(number)
 
-    def run(label: str, command: list[str]) -> int:
+    def run(label: str, command: list[str], cwd: str | None, variables: Mapping[str, str]) -> int:
         if received:
             return PAUSED
         group = free.get()
         # One thread by default, so that a run's result does not depend on the number of jobs.
-        environment = {"OMP_NUM_THREADS": "1", **os.environ, "CUDA_VISIBLE_DEVICES": group}
+        environment = {
+            "OMP_NUM_THREADS": "1",
+            **os.environ,
+            **variables,
+            "CUDA_VISIBLE_DEVICES": group,
+        }
         process = subprocess.Popen(
             python(ranks, command),
+            cwd=cwd,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

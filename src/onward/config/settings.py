@@ -26,6 +26,9 @@ class Interval(NamedTuple):
     seconds: float = 0.0
 
 
+AUTOMATIC = Interval()  # Of checkpoints: the run chooses it.
+
+
 class BestRule(NamedTuple):
     """Which logged value ranks the checkpoints."""
 
@@ -68,6 +71,10 @@ def _interval(value: Any) -> Interval:
         return Interval(steps=_whole(1)(value))
     except ValueError:
         raise ValueError("a number of steps, or a duration such as 30s, 10m or 1h30m") from None
+
+
+def _checkpoint_interval(value: Any) -> Interval:
+    return AUTOMATIC if str(value).lower() == "auto" else _interval(value)
 
 
 def _path(value: Any) -> Path:
@@ -169,8 +176,11 @@ SETTINGS = {
     "mirror": Setting(_mirror, "URL", "a folder or URL under which the run is copied"),
     "exact": Setting(_flag, "", "the same bits on any number of ranks"),
     "deterministic": Setting(_deterministic, "[MODE]", "kernels: true, strict or false (true)"),
-    "checkpoint_every": Setting(_interval, "N", "steps, or a duration, between checkpoints (10m)"),
+    "checkpoint_every": Setting(
+        _checkpoint_interval, "N", "steps, or a duration, between checkpoints (auto)"
+    ),
     "keep": Setting(_whole(1), "N", "how many checkpoints to keep, besides the best (3)"),
+    "keep_every": Setting(_whole(1), "N", "also keep a checkpoint of every Nth step, for good"),
     "best": Setting(_best, "RULE", 'also keep the best step by a rule: "max test/accuracy"'),
     "log_every": Setting(_interval, "N", "steps, or a duration, between flushes of the log (1s)"),
     "ignore": Setting(_keys, "KEYS", "config keys that do not change the result"),
@@ -199,6 +209,7 @@ class StartSettings(TypedDict, total=False):
     deterministic: Determinism | None
     checkpoint_every: int | str | None
     keep: int | None
+    keep_every: int | None
     best: str | None
     log_every: int | str | None
     ignore: str | Iterable[str] | None
@@ -211,7 +222,8 @@ class StartSettings(TypedDict, total=False):
 class Settings:
     """The settings of a run, after all sources have been checked, converted and combined.
 
-    A stored run remembers `seed`, `exact`, `deterministic` and `keep`, so None is "not given".
+    A stored run remembers `seed`, `exact`, `deterministic`, `keep` and `keep_every`, so None is
+    "not given".
     """
 
     dir: Path | None = None
@@ -228,8 +240,9 @@ class Settings:
     mirror: Path | str | None = None
     exact: bool | None = None
     deterministic: Determinism | None = None
-    checkpoint_every: Interval = Interval(seconds=600)  # noqa: RUF009
+    checkpoint_every: Interval = AUTOMATIC
     keep: int | None = None
+    keep_every: int | None = None
     best: BestRule | None = None
     log_every: Interval = Interval(seconds=1)  # noqa: RUF009
     ignore: tuple[str, ...] = ()

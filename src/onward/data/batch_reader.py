@@ -13,7 +13,7 @@ from onward.data import orders, pairing
 from onward.data.changes import DatasetWatch
 from onward.data.mix import Mix, holds_shards, mixture_of, parts_of
 from onward.data.shard_stream import ShardStream
-from onward.data.source import Collate, Job, ShortBatch, Source, batches, is_stream
+from onward.data.source import Collate, EvaluatedBatch, Job, ShortBatch, Source, batches, is_stream
 from onward.data.stream import Stream
 from onward.data.timeline import Rules
 from onward.dist import seeding, world
@@ -147,7 +147,7 @@ class BatchReader:
 
     def each_sample_once(
         self, name: str, size: int, pin: bool, *, equal_counts: bool, exact: bool
-    ) -> Iterator[tuple[int, int, Any]]:
+    ) -> Iterator[EvaluatedBatch]:
         """Read every sample once, in order, with the ranks taking batches in turn.
 
         Args:
@@ -159,7 +159,7 @@ class BatchReader:
             exact: Whether the batches must not depend on the number of ranks.
 
         Yields:
-            For each of this rank's batches: its number, its count of samples, and the batch.
+            This rank's batches.
         """
         if isinstance(self.stream, ShardStream):
             yield from self.stream.each_sample_once(
@@ -189,7 +189,7 @@ class BatchReader:
                 batch, taken = read(), starts[number + 1] - starts[number] if number < count else 0
                 if type(batch) is ShortBatch:
                     batch, taken = batch.batch, min(taken, batch.samples)
-                yield number, taken, batch
+                yield EvaluatedBatch(number, taken, batch)
 
     @contextlib.contextmanager
     def reading(

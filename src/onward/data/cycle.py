@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from onward.data.loader import Loader, has_position
+from onward.data.mix import holds_shards
 from onward.errors import OnwardError
 
 
@@ -19,7 +20,7 @@ class Cycle:
         self.loader = loader
         self.epoch: int = getattr(loader, "epoch", 0)
         self._batches: Iterator[Any] | None = None
-        self._is_restored = False
+        self._may_be_restored = isinstance(loader, Loader) and holds_shards(loader.dataset)
 
     def __iter__(self) -> "Cycle":
         return self
@@ -36,7 +37,7 @@ class Cycle:
         if isinstance(self.loader, Loader) and has_position(self.loader):
             self.epoch = max(self.epoch, self.loader.epoch)  # Its position may have been restored.
         self._batches = self._begin()
-        was_restored, self._is_restored = self._is_restored, False
+        was_restored, self._may_be_restored = self._may_be_restored, False
         for batch in self._batches:
             return batch
         if was_restored:  # The position may have been saved after an epoch's last batch.
@@ -79,7 +80,7 @@ class Cycle:
         """Go to the position that `state_dict` returned."""
         self.loader.load_state_dict(state["loader"])
         self.epoch, self._batches = getattr(self.loader, "epoch", state["epoch"]), None
-        self._is_restored = True
+        self._may_be_restored = True
 
 
 def cycle(loader: Any) -> Cycle:

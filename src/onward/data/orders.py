@@ -51,7 +51,9 @@ class Custom:
         self._function, self._samples, self._wants_rng = function, samples, sum(required) > 1
 
     def __call__(self, timeline: Timeline, seed: int, steps: range) -> Sequence[Array]:
-        step = steps.start + (timeline.offset if active_run.get().first_format < 2 else 0)
+        step = timeline.number(steps.start) - (
+            timeline.offset if active_run.get().first_format >= 2 else 0
+        )
         rng = [np.random.default_rng([seed, step])] if self._wants_rng else []
         indices = np.asarray(self._function(step, *rng))
         well_formed = indices.ndim == 1 and indices.size and indices.dtype.kind in "iu"
@@ -68,7 +70,7 @@ def weighted(weights: Any, samples: int) -> Order:
     edges = np.cumsum(checked_weights(weights, samples, "samples"))
 
     def order(timeline: Timeline, seed: int, steps: range) -> Sequence[Array]:
-        rng = np.random.default_rng([seed, steps.start + timeline.offset])
+        rng = np.random.default_rng([seed, timeline.number(steps.start)])
         draws = rng.random(timeline.segment(steps.start).batch_size) * edges[-1]
         return [np.asarray(edges.searchsorted(draws, side="right"), np.int64)]
 
@@ -78,7 +80,7 @@ def weighted(weights: Any, samples: int) -> Order:
 def mixed(timeline: Timeline, seed: int, steps: range) -> Sequence[Array]:
     """The order of a `Mix`: each batch takes the next samples of each dataset's own epochs."""
     chosen = np.concatenate(indices_by_source(timeline.segment(steps.start), seed, steps.start))
-    return [np.random.default_rng([seed, steps.start + timeline.offset]).permutation(chosen)]
+    return [np.random.default_rng([seed, timeline.number(steps.start)]).permutation(chosen)]
 
 
 def indices_by_source(segment: Segment, seed: int, step: int) -> list[Array]:

@@ -89,9 +89,17 @@ class ShardPasses:
         def owners_in(step: int) -> list[int]:
             return owners_of(split.even(timeline.segment(step).batch_size, ranks))
 
+        # The first step needs no other rank, since a script may look at a batch on one rank alone.
         starts = list(zip(self._stream.recipes, self._positions, strict=True))
         opened = StepReader(
-            self._stream, starts, timeline, owners_in, steps, reader.seed, reader.num_workers
+            self._stream,
+            starts,
+            timeline,
+            owners_in,
+            steps,
+            reader.seed,
+            reader.num_workers,
+            solo_steps=1,
         )
         with contextlib.closing(opened):
             for step in steps:

@@ -16,8 +16,8 @@ from onward.data.shards.dataset import recipe_of
 from onward.data.shards.ledger import Position
 from onward.data.shards.reader import AtEnd, ShardReader, first_position, log_skip
 from onward.data.shards.workers import Workers
-from onward.data.source import Collate, batches, read_seeded
-from onward.data.timeline import Timeline
+from onward.data.source import Collate, EvaluatedBatch, batches, read_seeded
+from onward.data.timeline import Segment, Timeline
 from onward.dist import world
 from onward.dist.seeding import Seeder, generators_kept
 from onward.errors import OnwardError
@@ -57,7 +57,7 @@ class ShardStream:
 
     def each_sample_once(
         self, name: str, size: int, seed: int, workers: int, *, equal_counts: bool, exact: bool
-    ) -> Iterator[tuple[int, int, Any]]:
+    ) -> Iterator[EvaluatedBatch]:
         """Yield this rank's batches of one pass, as `BatchReader.each_sample_once` does."""
         if len(self.parts) > 1:
             raise OnwardError(
@@ -67,20 +67,24 @@ class ShardStream:
         [recipe], ranks, collate = self.recipes, world.world_size(), self.collator(seed)
         count = _BATCHES_AT_ONCE if exact else ranks
         owners, own = owners_of([size] * count), split.shard_range(count, world.rank(), ranks)
-        position, batch, total = first_position(recipe, seed, shuffle=False), None, 0
+        of = first_position(recipe, seed, shuffle=False).of._replace(in_order=True)
+        batch, total = None, 0
         with contextlib.closing(Workers([recipe], workers)) as pool:
-            reader = ShardReader(recipe, position, position.of, pool, 0, log_skip)
+            reader = ShardReader(recipe, Position(of), of, pool, 0, log_skip)
             for first in itertools.count(0, count):
                 with generators_kept():
                     samples, empty = reader.take(owners, AtEnd.STOP)
                 total += len(owners) - len(empty)
                 for n in own if len(empty) < len(owners) else ():
-                    taken = [samples[s] for s in range(n * size, (n + 1) * size) if s in samples]
+                    slots = [s for s in range(n * size, (n + 1) * size) if s in samples]
+                    taken = [samples[slot] for slot in slots]
                     if taken:
                         with generators_kept():
                             batch = collate((taken, f"load/{name}/{first + n}"))
                     if taken or (equal_counts and batch is not None):
-                        yield first + n, len(taken), batch
+                        yield EvaluatedBatch(
+                            first + n, len(taken), batch, [reader.places[s] for s in slots]
+                        )
                     elif equal_counts:
                         raise OnwardError(_TOO_FEW.format(name=name, need="a batch for each rank"))
                 if empty:
@@ -111,10 +115,10 @@ class StepReader:
         seed: int,
         workers: int,
         on_skip: Callable[[Bad], None] = log_skip,
+        solo_steps: int = 0,
     ) -> None:
         """`owners_in(step)` gives the rank of each of a step's samples."""
-        self._parts = stream.parts
-        self._slots = _Slots(timeline, owners_in, seed)
+        self._parts, self._timeline, self._owners_in = stream.parts, timeline, owners_in
         self._workers = Workers([recipe for recipe, _ in starts], workers)
         self._readers = [
             ShardReader(
@@ -124,6 +128,7 @@ class StepReader:
                 self._workers,
                 number,
                 on_skip,
+                solo_steps=solo_steps,
             )
             for number, (recipe, position) in enumerate(starts)
         ]
@@ -132,7 +137,9 @@ class StepReader:
         if len(starts) < len(self._parts):
             generators = own_generators.generators_in([part.dataset for part in self._parts])
             read = functools.partial(_read_indexed, self._parts, Seeder(seed), generators)
-            self._indexed = batches(read, map(self._slots.own_indices, steps), workers)
+            rank = world.rank()
+            jobs = (_own_indices(timeline.segment(n), n, seed, owners_in(n), rank) for n in steps)
+            self._indexed = batches(read, jobs, workers)
 
     @property
     def positions(self) -> tuple[Position, ...]:
@@ -144,18 +151,32 @@ class StepReader:
             raise self._error
         try:
             samples = dict(next(self._indexed)) if self._indexed else {}
-            owners, readers, empty = self._slots.owners_in(step), iter(self._readers), list[int]()
-            if len(self._parts) == 1:
-                samples, empty = self._readers[0].take(owners, at_end)
-                return samples, len(empty)
-            for part, slots in zip(self._parts, self._slots.by_source(step), strict=True):
-                if part.is_shards and (reader := next(readers)) and slots:
-                    taken, _ = reader.take([owners[slot] for slot in slots], AtEnd.GO_ON)
-                    samples.update((slots[number], sample) for number, sample in taken.items())
-            return samples, 0
+            taken, empty = self._from_shards(self._timeline.segment(step), step, step, at_end)
+            return samples | taken if samples else taken, empty
         except BaseException as error:
             self._error = error
             raise
+
+    def skip(self, step: int, count: int, on_progress: Callable[[], None]) -> None:
+        """Pass over so many steps' worth of each `Shards`. The timeline moves the other sources."""
+        segment = self._timeline.before_skipping(step)
+        for skipped in range(step, step + count):
+            self._from_shards(segment, skipped, step, AtEnd.GO_ON)
+            on_progress()
+
+    def _from_shards(
+        self, segment: Segment, step: int, cut_like: int, at_end: AtEnd
+    ) -> tuple[dict[int, Any], int]:
+        owners, readers = self._owners_in(cut_like), iter(self._readers)
+        if len(self._parts) == 1:
+            samples, empty = self._readers[0].take(owners, at_end)
+            return samples, len(empty)
+        samples = {}
+        for part, slots in zip(self._parts, _slots_by_source(segment, step), strict=True):
+            if part.is_shards and (reader := next(readers)) and slots:
+                taken, _ = reader.take([owners[slot] for slot in slots], AtEnd.GO_ON)
+                samples.update((slots[number], sample) for number, sample in taken.items())
+        return samples, 0
 
     def close(self) -> None:
         self._workers.close()
@@ -163,34 +184,27 @@ class StepReader:
             self._indexed.close()
 
 
-class _Slots:
-    """Which slots of a batch each source of a mix fills."""
+def _slots_by_source(segment: Segment, step: int) -> list[list[int]]:
+    """A source's slots are spread evenly, so that each rank has its own part of its lanes."""
+    counts = segment.counts_at(step)
+    places = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+    slots = places.argsort(kind="stable").argsort().tolist()
+    return [slots[cut] for cut in split.slices(counts)]
 
-    def __init__(
-        self, timeline: Timeline, owners_in: Callable[[int], list[int]], seed: int
-    ) -> None:
-        self._timeline, self.owners_in, self._seed = timeline, owners_in, seed
-        self._rank = world.rank()
 
-    def by_source(self, step: int) -> list[list[int]]:
-        """A source's slots are spread evenly, so that each rank has its own part of its lanes."""
-        counts = self._timeline.segment(step).counts_at(step)
-        places = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
-        slots = places.argsort(kind="stable").argsort().tolist()
-        return [slots[cut] for cut in split.slices(counts)]
-
-    def own_indices(self, step: int) -> list[tuple[int, int, int, str]]:
-        """The slot, the source, the row and the moment of each own sample that has an index."""
-        segment, owners = self._timeline.segment(step), self.owners_in(step)
-        chosen = zip(
-            self.by_source(step), orders.indices_by_source(segment, self._seed, step), strict=True
-        )
-        return [
-            (slot, source, index - sum(segment.lengths[1 : source + 1]), f"load/{step}/slot/{slot}")
-            for source, (slots, indices) in enumerate(chosen)
-            for slot, index in zip(slots, indices.tolist(), strict=True)
-            if index >= 0 and owners[slot] == self._rank
-        ]
+def _own_indices(
+    segment: Segment, step: int, seed: int, owners: list[int], rank: int
+) -> list[tuple[int, int, int, str]]:
+    """The slot, the source, the row and the moment of each of a rank's samples with an index."""
+    chosen = zip(
+        _slots_by_source(segment, step), orders.indices_by_source(segment, seed, step), strict=True
+    )
+    return [
+        (slot, source, index - sum(segment.lengths[1 : source + 1]), f"load/{step}/slot/{slot}")
+        for source, (slots, indices) in enumerate(chosen)
+        for slot, index in zip(slots, indices.tolist(), strict=True)
+        if index >= 0 and owners[slot] == rank
+    ]
 
 
 def _read_indexed(

@@ -33,6 +33,14 @@ class ShortBatch(NamedTuple):
     samples: int  # How many were readable.
 
 
+class EvaluatedBatch(NamedTuple):
+    number: int
+    samples: int
+    batch: Any
+    # If the batches are not in the dataset's order: a key for each sample, which sorts them so.
+    places: list[tuple[int, int]] | None = None
+
+
 def is_iterable_dataset(dataset: Any) -> bool:
     """Whether it derives from a framework's `IterableDataset`."""
     return any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)

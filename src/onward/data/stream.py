@@ -3,13 +3,13 @@
 import bisect
 import copy
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from onward import active_run, backends
 from onward.data import split
 from onward.data.fingerprint import fingerprint, same_data
-from onward.data.source import Collate, batches
+from onward.data.source import Collate, EvaluatedBatch, batches
 from onward.dist import collectives, world
 from onward.dist.seeding import Seeder, generators_kept
 from onward.errors import OnwardError
@@ -96,6 +96,7 @@ class Stream:
         seed: int,
         workers: int,
         on_reread: Callable[[int, int], None],
+        skips: Mapping[int, int],
         compare_ranks: bool = True,
     ) -> Generator[Any, None, None]:
         """Yield this rank's micro-batches, step after step.
@@ -109,6 +110,7 @@ class Stream:
             workers: The loader's number of workers.
             on_reread: A dataset with no state of its own gets back to `position` by being read
                 again. This is called after each such step, with the steps done and their total.
+            skips: By a step's index, the number of steps' worth of samples to pass over before it.
             compare_ranks: False if this rank alone opens the stream again, after a failed read.
         """
         reader, behind = self._nearest_reader(seed)
@@ -119,30 +121,42 @@ class Stream:
         counts = self.position.get("counts") or [[0, self._job(sizes_of, steps.start - 1)[0]]]
         done = self.position["steps"]
         passed = ((_count_at(counts, step), list[Any]()) for step in range(done - behind, done))
-        jobs = itertools.chain(passed, (self._job(sizes_of, step) for step in steps))
+        wanted = (self._jobs(sizes_of, step, skips.get(step, 0)) for step in steps)
+        jobs = itertools.chain(passed, itertools.chain.from_iterable(wanted))
         # One worker at most, so that the order does not depend on how a dataset splits among them.
         loaded = batches(reader.read, jobs, min(workers, 1))
         try:
             for number in range(behind):
                 next(loaded)
                 on_reread(number + 1, behind)
-            for step, (micro_batches, position, first_samples) in enumerate(loaded, steps.start):
+            for step, read in enumerate(filter(None, loaded), steps.start):
+                micro_batches, position, first_samples = read
                 if first_samples is not None:
                     self._check_ranks(first_samples)
-                if position["state"] is not None and active_run.get().first_format >= 2:
-                    self.position["before"] = {key: self.position[key] for key in position}
                 if (count := self._job(sizes_of, step)[0]) != _count_at(counts, done):
                     counts = [*counts, [done, count]]
-                if len(counts) > 1 or active_run.get().first_format >= 2:
-                    self.position["counts"] = counts
-                self.position.update(position)
-                done += 1
+                self._advance(position, counts)
+                done = position["steps"]
                 yield from micro_batches
         except Exception:
             self._last = None  # It has stopped within a step.
             raise
         finally:
             loaded.close()
+
+    def _advance(self, position: dict[str, Any], counts: list[list[int]]) -> None:
+        is_new_run = active_run.get().first_format >= 2
+        self.position.pop("before", None)
+        is_next = position["steps"] == self.position["steps"] + 1  # Not so after a skip.
+        if position["state"] is not None and is_new_run and is_next:
+            self.position["before"] = {key: self.position[key] for key in position}
+        if len(counts) > 1 or is_new_run:
+            self.position["counts"] = counts
+        self.position.update(position)
+
+    def _jobs(self, sizes_of: Callable[[int], list[int]], step: int, skip: int) -> Iterator[Any]:
+        count, cuts = self._job(sizes_of, step)
+        return itertools.chain(itertools.repeat((count, []), skip), [(count, cuts)])
 
     def _nearest_reader(self, seed: int) -> tuple["_Reader", int]:
         """A reader, and the number of steps by which it is behind the position.
@@ -185,7 +199,7 @@ class Stream:
                 "Leave out `sharded`, so that each rank keeps only its share of them."
             )
 
-    def each_sample_once(self, name: str, size: int, seed: int) -> Iterator[tuple[int, int, Any]]:
+    def each_sample_once(self, name: str, size: int, seed: int) -> Iterator[EvaluatedBatch]:
         """Yield this rank's batches of one pass, as `BatchReader.each_sample_once` does."""
         reader, rank, ranks = self._reader(seed, 0, name), world.rank(), world.world_size()
         for number in itertools.count():
@@ -195,7 +209,9 @@ class Stream:
                 if not self.sharded and number % ranks != rank:
                     continue
                 batch = reader.collate(samples, f"load/{name}/{number}")
-            yield number * ranks + rank if self.sharded else number, len(samples), batch
+            yield EvaluatedBatch(
+                number * ranks + rank if self.sharded else number, len(samples), batch
+            )
 
     def plain_pass(
         self,

@@ -11,7 +11,7 @@ import dataclasses
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -19,7 +19,8 @@ from onward.errors import OnwardError
 
 Weights = tuple[Fraction, ...]
 
-_ONE = 1 << 53  # A fraction of a sample is kept in these units, so that it stays a small number.
+# A fraction of a sample is kept in these units, in which thirds, tenths and the like are exact.
+_ONE = 720720 << 32
 _MOST_SEGMENTS = 1 << 16  # Earlier ones are computed again, should they be asked for.
 
 
@@ -98,6 +99,7 @@ class Segment(NamedTuple):
     drop_last: bool
     whole: Place
     sources: tuple[Place, ...]
+    skipped: int = 0  # The steps' worth of data that has been passed over before `start`.
 
     def steps_left(self, place: Place) -> int:
         """The steps from a place in the whole dataset to the end of its epoch."""
@@ -148,7 +150,14 @@ class Segment(NamedTuple):
         """The segment that follows this one at `step`."""
         places = self.whole_at(step), *self.sources_at(step)
         whole, *sources = map(Place.with_length, places, rules.lengths)
-        return Segment(step, size, weights, rules.lengths, rules.drop_last, whole, tuple(sources))
+        return Segment(
+            step, size, weights, rules.lengths, rules.drop_last, whole, tuple(sources), self.skipped
+        )
+
+    def after_skipping(self, steps: int) -> "Segment":
+        """The same steps, with the data that so many steps later would have had."""
+        whole, sources = self.whole_at(self.start + steps), self.sources_at(self.start + steps)
+        return self._replace(whole=whole, sources=sources, skipped=self.skipped + steps)
 
 
 class Anchor(NamedTuple):
@@ -167,6 +176,7 @@ class Anchor(NamedTuple):
             "lengths": list(segment.lengths),
             "drop_last": segment.drop_last,
             "places": list(map(list, (segment.whole, *segment.sources))),
+            "skipped": segment.skipped,
         }
 
     @classmethod
@@ -174,21 +184,34 @@ class Anchor(NamedTuple):
         whole, *sources = (Place(*place) for place in stored["places"])
         weights, lengths = tuple(map(Fraction, stored["weights"])), tuple(stored["lengths"])
         constants = stored["batch_size"], weights, lengths, stored["drop_last"]
-        return cls(Segment(stored["start"], *constants, whole, tuple(sources)), stored["end"])
+        return cls(
+            Segment(stored["start"], *constants, whole, tuple(sources), stored["skipped"]),
+            stored["end"],
+        )
 
 
 class Timeline:
     """The segments from an anchor on. Paddle's workers ask from a thread of their own.
 
     Attributes:
-        offset: A step's index plus this is the number that seeds its random choices.
+        offset: A step's index plus this is the number of its batch, but for any that were skipped.
     """
 
     def __init__(
-        self, rules: Rules, anchor: Anchor, *, offset: int = 0, stop: int = sys.maxsize
+        self,
+        rules: Rules,
+        anchor: Anchor,
+        *,
+        offset: int = 0,
+        stop: int = sys.maxsize,
+        skips: Mapping[int, int] | None = None,
     ) -> None:
-        """The rules are never asked about the step `stop`, or a later one."""
+        """The rules are never asked about the step `stop`, or a later one.
+
+        `skips` has, by a step's index, the number of steps' worth of data to pass over before it.
+        """
         self.offset, self._rules, self._anchor, self._stop = offset, rules, anchor, stop
+        self._skips = dict(skips or {})
         self._segments, self._known = [anchor.segment], anchor.end
         self._lock = threading.Lock()
 
@@ -196,29 +219,47 @@ class Timeline:
         with self._lock:
             if step < self._segments[0].start:
                 self._segments, self._known = [self._anchor.segment], self._anchor.end
-            last = min(step, self._stop - 1)
-            for later in range(self._known, last + 1):
-                self._follow_rules(later)
-                self._known = later + 1 if self._rules.vary else sys.maxsize
-                if not self._rules.vary:
-                    break
+            while self._known <= min(step, self._stop - 1):
+                self._follow_rules(self._known)
+                self._known = self._next_change(self._known, is_any_step=self._rules.vary)
             after = bisect.bisect(self._segments, step, key=operator.itemgetter(0))
             return self._segments[max(0, after - 1)]
 
+    def _next_change(self, step: int, *, is_any_step: bool) -> int:
+        """The first step after this one at which a new segment may begin."""
+        if is_any_step or step < self._anchor.end:
+            return step + 1
+        return min((later for later in self._skips if later > step), default=sys.maxsize)
+
     def _follow_rules(self, step: int) -> None:
-        rules, latest = self._rules, self._segments[-1]
+        rules, latest, skip = self._rules, self._segments[-1], self._skips.get(step, 0)
         size, weights = rules.size(step), rules.weights(step)
-        if (size, weights, rules.lengths) != (latest.batch_size, latest.weights, latest.lengths):
-            self._segments.append(latest.changed(step, size, weights, rules))
+        if skip or (size, weights, rules.lengths) != (
+            latest.batch_size,
+            latest.weights,
+            latest.lengths,
+        ):
+            changed = latest.changed(step, size, weights, rules)
+            self._segments.append(changed.after_skipping(skip) if skip else changed)
             if len(self._segments) > _MOST_SEGMENTS:
                 del self._segments[: _MOST_SEGMENTS // 2]
 
+    def before_skipping(self, step: int) -> Segment:
+        """The segment that would have begun at this step, had no data been skipped there."""
+        now = self.segment(step)
+        earlier = self.segment(step - 1) if step > self._anchor.end else self._anchor.segment
+        return earlier.changed(step, now.batch_size, now.weights, self._rules)
+
     def alike(self, step: int, most: int) -> int:
         """How many steps from `step` on are in one segment, up to `most`."""
-        first = self.segment(step)
-        if not self._rules.vary and step >= self._anchor.end:
-            return most
-        return next((n for n in range(1, most) if self.segment(step + n) is not first), most)
+        first, later = self.segment(step), step
+        while later < step + most and self.segment(later) is first:
+            later = self._next_change(later, is_any_step=self._rules.vary)
+        return min(most, later - step)
+
+    def number(self, step: int) -> int:
+        """That of the step's batch, which seeds its random choices."""
+        return step + self.offset + self.segment(step).skipped
 
     def place(self, step: int) -> Place:
         return self.segment(step).whole_at(step)
@@ -228,7 +269,9 @@ class Timeline:
         step, first = earliest, self.segment(earliest - 1).first_step_of(epoch)
         while first > step:
             first = self.segment(step).first_step_of(epoch)
-            step = first if isinstance(self._rules.batch_size, int) else step + 1
+            if first <= step:
+                return step  # A larger batch, or a skip, has ended the epoch early.
+            step = min(first, self._next_change(step, is_any_step=callable(self._rules.batch_size)))
         return first
 
     def anchor(self, end: int) -> Anchor:

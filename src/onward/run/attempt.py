@@ -203,7 +203,7 @@ class Attempt:
     def record_checkpoint(self, manifest: Manifest) -> None:
         step, best, latest = manifest.step, manifest.best, manifest.metrics.latest
         self._update(lambda metadata: metadata.replace(step=step, best=best, latest=latest))
-        if self._mirror is not None:
+        if self._mirror is not None and not manifest.is_interim:
             self._mirror.soon()
 
     def end(

@@ -5,6 +5,7 @@ import math
 import time
 
 from onward.checkpoints.manifest import SavedPosition
+from onward.checkpoints.retention import Lifetime
 from onward.checkpoints.writer import CheckpointWriter
 from onward.dist import collectives, world
 from onward.metrics.entries import Entry
@@ -31,8 +32,11 @@ class Committer:
         self._has_warned = False  # Of a logged value that is not finite.
         self._weights_checked_at = -math.inf
 
-    def commit(self, decision: Decision, feed: Feed, *, before_loop: bool = False) -> bool:
-        """Carry out a decision, which the position already reflects. Return whether it saved."""
+    def commit(self, decision: Decision, feed: Feed, *, before_loop: bool = False) -> float | None:
+        """Carry out a decision, which the position already reflects.
+
+        If it saves, it returns the seconds that this took, without any wait for the last write.
+        """
         self._checker.at_sync(decision, feed)
         flush = self.write_rows(decision.entries, feed)
         if not before_loop:
@@ -41,10 +45,17 @@ class Committer:
             logger.info("Stopped at step %d: %s", decision.step, decision.stop)
         is_best = self._writer.consider_score(flush.rows, decision.step)
         is_last = decision.ends_loop or decision.pause is not None
-        if not (is_best or is_last or decision.save) or self._is_saved(decision, before_loop):
-            return False
-        self._writer.save(self._saved_position(), wait=is_last)
-        return True
+        lifetime = max(decision.save, Lifetime.ROTATED if is_best or is_last else Lifetime.NO_SAVE)
+        if not lifetime:
+            return None
+        if self._is_saved(decision, before_loop):
+            if lifetime is Lifetime.KEPT:
+                self._writer.keep_latest()
+            return None
+        self._writer.wait()
+        began = time.monotonic()
+        self._writer.save(self._saved_position(), lifetime, wait=is_last)
+        return time.monotonic() - began
 
     def write_rows(self, by_rank: list[list[Entry]], feed: Feed) -> Flush:
         """Write what was logged in a loop, and look into any value that is not finite."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from onward.backends.protocol import Array
+from onward.checkpoints.retention import Lifetime
 from onward.checkpoints.writer import CheckpointWriter
 from onward.dist import world
 from onward.dist.collectives import Exchange
@@ -23,7 +24,7 @@ from onward.rundir.finding import Finding
 class Requests(NamedTuple):
     """What a rank asks of the next sync point. `stop` and `pause` hold their reasons."""
 
-    save: bool = False
+    save: Lifetime = Lifetime.NO_SAVE
     stop: str | None = None
     pause: str | None = None
 
@@ -42,7 +43,7 @@ class Decision(NamedTuple):
     step: int
     entries: list[list[Entry]]  # What each rank has logged since the last sync point.
     reports: list[Report]
-    save: bool
+    save: Lifetime
     stop: str | None
     pause: str | None
     ends_loop: bool
@@ -109,8 +110,10 @@ class Coordinator:
         """All ranks must call."""
         self._schedule.bring_forward()
 
-    def request_save(self) -> None:
-        self._requests = self._requests._replace(save=True)
+    def request_save(self, lifetime: Lifetime | None = None) -> None:
+        """By default, the checkpoint lasts as long as a timed one."""
+        lifetime = self._schedule.usual_lifetime if lifetime is None else lifetime
+        self._requests = self._requests._replace(save=max(lifetime, self._requests.save))
 
     def request_stop(self, reason: str) -> None:
         self._requests = self._requests._replace(stop=reason)
@@ -122,8 +125,8 @@ class Coordinator:
         """The current step has had an evaluation. All ranks must call."""
         self._evaluated_step = self._position.current_step()
 
-    def note_save(self) -> None:
-        self._schedule.saved()
+    def note_save(self, stall: float) -> None:
+        self._schedule.saved(stall)
 
     def before_loop(self) -> Decision:
         """The sync point before a loop's first step. The loop may already end or pause here."""
@@ -148,8 +151,11 @@ class Coordinator:
             wanted = wanted or self._context.entries.has(rule.name)
         if not self._sync_points.is_due(step, scheduled, wanted):
             return None
-        if world.is_main() and schedule.is_save_due(step, time.monotonic()):
-            self.request_save()
+        if world.is_main():
+            schedule.note_write(self._writer.last_write)
+            self.request_save(
+                schedule.save_due(step, time.monotonic(), is_writing=self._writer.is_busy)
+            )
         return self._sync(step)
 
     def after_break(self, index: int) -> Decision:
@@ -166,7 +172,7 @@ class Coordinator:
             self._request_pause("the time limit")
         elif self._attempt.is_asked_to_stop():
             self._request_pause("`onward stop`")
-        return self._schedule.is_overdue(now) and world.is_main()
+        return self._schedule.is_overdue(now, is_writing=self._writer.is_busy) and world.is_main()
 
     def _request_pause(self, reason: str) -> None:
         self._requests = self._requests._replace(pause=self._requests.pause or reason)
@@ -193,7 +199,7 @@ class Coordinator:
         if (stop_at := self._context.settings.stop_at) is not None and step >= stop_at:
             pause = pause or f"`stop_at` is {stop_at}"
         agreed, self._waiting = (
-            Requests(any(each.save for each in asked), stop, pause),
+            Requests(max(each.save for each in asked), stop, pause),
             _NO_REQUESTS,
         )
         if self._place is Place.IN_UNSAVED_EPOCH or (self._place is Place.IN_EPOCH and stop):

@@ -1,5 +1,6 @@
 """What a loop's plan holds of its data, and which changes to that data a resume accepts."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from onward.checkpoints.manifest import LoopPlan
@@ -25,7 +26,6 @@ _IN_MESSAGES = {
     _DROP_LAST: "`drop_last`",
     SHARDED: "`sharded`",
     _SHARDS: "The number of ranks, which the stream shards by,",
-    _SOURCES: "The list of the sources' lengths, with 0 for `Shards`,",
     _WEIGHTS: "The list of the mix's weights",
 }
 _SPLIT_ADVICE = (
@@ -70,6 +70,9 @@ def differs_only_in_pace(before: dict[str, Any], now: dict[str, Any]) -> bool:
 
 
 def described(key: str, before: dict[str, Any], now: dict[str, Any]) -> str:
+    if key == _SOURCES:
+        old, new = (", ".join(str(n or "Shards") for n in x.get(key, ())) for x in (before, now))
+        return f"The sources' lengths were ({old}) and are now ({new})"
     return f"{_IN_MESSAGES[key]} was {before.get(key)} and is now {now.get(key)}"
 
 
@@ -141,10 +144,12 @@ def anchor_of(plan: LoopPlan, rules: Rules, step: int) -> Anchor:
     return Anchor(constant.first_segment(plan.start, plan.offset), step)
 
 
-def timeline_of(loader: Loader, plan: LoopPlan, step: int) -> Timeline:
+def timeline_of(
+    loader: Loader, plan: LoopPlan, step: int, skips: Mapping[int, int] | None = None
+) -> Timeline:
     rules = reader_of(loader).rules
     stop = plan.total if plan.end is None else plan.end
-    return Timeline(rules, anchor_of(plan, rules, step), offset=plan.offset, stop=stop)
+    return Timeline(rules, anchor_of(plan, rules, step), offset=plan.offset, stop=stop, skips=skips)
 
 
 def epochs_begun(plan: LoopPlan) -> int:

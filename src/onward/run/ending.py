@@ -8,6 +8,7 @@ from collections.abc import Generator
 from typing import Any
 
 from onward import at_exit
+from onward.checkpoints.retention import Lifetime
 from onward.config.invocation import Invocation
 from onward.dist import collectives, world
 from onward.dist.signals import Paused, Suspended
@@ -126,7 +127,7 @@ class Ending:
     def _save_if_asked(self) -> None:
         """For a `run.save()` that no step has followed."""
         parts = self._parts
-        if not any(collectives.gather(parts.coordinator.requests.save)):
+        if not (lifetime := max(collectives.gather(parts.coordinator.requests.save))):
             return
         if parts.writer.latest is None:
             raise OnwardError(
@@ -134,6 +135,8 @@ class Ending:
                 "add to. Use `onward.save(path, state)`."
             )
         parts.attempt.check_lock()
+        if lifetime is Lifetime.KEPT:
+            parts.writer.keep_latest()
         collectives.decided_by_main(parts.writer.save_final)
 
     def _record(self, error: BaseException | None) -> None:

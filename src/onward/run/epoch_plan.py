@@ -1,6 +1,7 @@
 """Planning one call of `run.epochs`, and each pass within it."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -55,9 +56,16 @@ def plan_own_pass(loop: LoopPlan, start: int, length: int | None) -> LoopPlan:
 
 
 def plan_pass(
-    loader: Loader, loop: LoopPlan, start: int, key: str, repeat: int, *, exact: bool
-) -> LoopPlan:
-    """Plan a pass over a `Loader`, whose anchor in `loop` has this `key`.
+    loader: Loader,
+    loop: LoopPlan,
+    start: int,
+    key: str,
+    repeat: int,
+    skips: Mapping[int, int],
+    *,
+    exact: bool,
+) -> tuple[LoopPlan, dict[int, int]]:
+    """Plan a pass over a `Loader`, whose anchor in `loop` has this `key`, and give its skips.
 
     `repeat` counts the earlier passes over this loader in the epoch. Each has its own order.
     """
@@ -75,8 +83,10 @@ def plan_pass(
             sources = tuple(map(Place.with_length, places, rules.lengths[1:]))
             segment = segment._replace(start=start, whole=segment.whole_at(start), sources=sources)
             anchor = Anchor(segment, start)
-    total = Timeline(rules, anchor).first_step_of(epoch + 1, anchor.end)
-    return msgspec.structs.replace(
+    unskipped = Timeline(rules, anchor).first_step_of(epoch + 1, anchor.end)
+    own = skips_in_pass(skips, anchor.end, unskipped)
+    total = Timeline(rules, anchor, skips=own).first_step_of(epoch + 1, anchor.end)
+    plan = msgspec.structs.replace(
         plan_own_pass(loop, start, total - start),
         data=data,
         offset=offset,
@@ -84,6 +94,17 @@ def plan_pass(
         micro_batches=data_plan.micro_batch_sizes(loader, rules.size(start), None, exact),
         anchors={"": anchor.to_stored()},
     )
+    return plan, own
+
+
+def skips_in_pass(skips: Mapping[int, int], start: int, end: int) -> dict[int, int]:
+    """Those of a pass that would take the steps from `start` to `end`. Its last batch is left."""
+    found = {}
+    for step in sorted(skips):
+        if start <= step < end - 1:
+            found[step] = min(skips[step], end - 1 - step)
+            end -= found[step]
+    return found
 
 
 def _may_follow(anchor: Anchor, rules: Rules) -> bool:

@@ -37,7 +37,7 @@ class EpochStarts:
             self._are_long = collectives.broadcast(
                 timed > min(LONG_SECONDS, seconds or LONG_SECONDS)
             )
-        asked = [end + steps - end % steps] if steps else []
+        asked = [end + n - end % n for n in (steps, self._settings.keep_every) if n]
         asked += [] if stop_at is None else [stop_at]
         is_asked = any(end < step < end + self._most_steps for step in asked)
         return is_asked or (self._are_long and self._most_steps > 1)

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Generator, Hashable
 from typing import Any
 
-from onward.checkpoints.manifest import EpochPosition
+from onward.checkpoints.manifest import ENDLESS, EpochPosition
 from onward.data.loader import Loader
 from onward.data.own_loader import OwnLoader
 from onward.dist import collectives, world
@@ -18,7 +18,7 @@ from onward.run.backward_guard import BackwardGuard
 from onward.run.checks import passes
 from onward.run.checks.step_watch import StepWatch
 from onward.run.coordinator import Place
-from onward.run.epoch_plan import plan_own_pass, plan_pass
+from onward.run.epoch_plan import plan_own_pass, plan_pass, skips_in_pass
 from onward.run.epoch_starts import EpochStarts
 from onward.run.feed import Feed
 from onward.run.loop import InStep, Loop
@@ -223,18 +223,20 @@ class Epochs:
             )
         if isinstance(loader, Loader):
             key = states.name_of(loader) or f"pass {number}"
-            plan = plan_pass(loader, self._position.plan, start, key, repeat, exact=context.exact)
-            return Feed(context, loader, plan, start, key)
+            loop, skips = self._position.plan, self._position.skips
+            plan, skips = plan_pass(loader, loop, start, key, repeat, skips, exact=context.exact)
+            return Feed(context, loader, plan, start, key, skips)
         states.note_pass(loader)
         length = None if loader.is_stream else loader.length()
-        plan = plan_own_pass(self._position.plan, start, length)
+        skips = skips_in_pass(self._position.skips, start, start + (length or ENDLESS))
+        plan = plan_own_pass(self._position.plan, start, length and length - sum(skips.values()))
         moment = f"pass/{at.done}/{number}{self._rank_in_seeds}"
         self._parts.untracked.note_pass(original)
         if not loader.is_stream:
-            return OwnFeed(context, loader, plan, moment)
+            return OwnFeed(context, loader, plan, moment, skips)
         # The run reads it, through an iterator of its own.
         self._parts.untracked.ignore((original,))
-        return OwnStreamFeed(context, loader, plan, moment, states)
+        return OwnStreamFeed(context, loader, plan, moment, states, skips)
 
     def _has_batch(self, step: InStep) -> bool:
         return isinstance(step, MicroBatches) or step.was_used

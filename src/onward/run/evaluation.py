@@ -24,6 +24,7 @@ Results = dict[str, Any]
 class _RankResults(NamedTuple):
     entries: list[Entry]
     collected: dict[str, list[tuple[int, Any]]]  # Each batch's number and its output, by name.
+    places: dict[int, list[Any]]  # By a batch's number, what sorts its samples, if they need that.
     samples: int
     fingerprint: list[Any]
 
@@ -65,6 +66,7 @@ class Evaluation:
         self._batch: tuple[int, int] | None = None  # The current one's number and size.
         self._iterated = False
         self._collected: dict[str, list[tuple[int, Any]]] = {}
+        self._places: dict[int, list[Any]] = {}
         self._results: Results | None = None
 
     def __enter__(self) -> "Evaluation":
@@ -110,7 +112,9 @@ class Evaluation:
             exact=context.exact,
         )
         try:
-            for number, count, batch in batches:
+            for number, count, batch, places in batches:
+                if places:
+                    self._places[number] = places
                 self._batch, self.is_repeat = (number, count), not count
                 self._entries.enter_micro_batch(number, count)
                 context.seeder(f"{self._moment}/{number}")
@@ -166,17 +170,26 @@ class Evaluation:
             raise OnwardError(
                 f"`{min(both)}` was both logged and collected. Give each its own name."
             )
+        places = {number: keys for each in by_rank for number, keys in each.places.items()}
         self._results = logged | {
-            name: _joined(name, [part for each in by_rank for part in each.collected.get(name, ())])
+            name: _joined(
+                name, [part for each in by_rank for part in each.collected.get(name, ())], places
+            )
             for name in names
         }
-        self._collected = {}
+        self._collected, self._places = {}, {}
 
     def _gather(self) -> list[_RankResults]:
         reader = reader_of(self._loader)
         compares = world.is_distributed() and reader.stream is None
         of_dataset = fingerprint(self._loader.dataset) if compares else []
-        local = _RankResults(self._entries.drain(), self._collected, reader.samples, of_dataset)
+        local = _RankResults(
+            self._entries.drain(),
+            self._collected,
+            self._places if self._collected else {},
+            reader.samples,
+            of_dataset,
+        )
         by_rank = collectives.gather(local)
         for other in by_rank:
             if other.samples != local.samples or not same_data(of_dataset, other.fingerprint):
@@ -211,8 +224,18 @@ def _host_copy(output: Any) -> Any:
     )
 
 
-def _joined(name: str, numbered: list[tuple[int, Any]]) -> Any:
-    parts = [part for _, part in sorted(numbered, key=lambda pair: pair[0])]
+def _joined(name: str, numbered: list[tuple[int, Any]], places: dict[int, list[Any]]) -> Any:
+    numbered = sorted(numbered, key=lambda pair: pair[0])
+    joined = _concatenated(name, [part for _, part in numbered])
+    if not places:
+        return joined
+    keys = [key for number, _ in numbered for key in places[number]]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    ops = backends.tensors_of(joined)
+    return ops.rows(joined, np.array(order, np.int64)) if ops else [joined[n] for n in order]
+
+
+def _concatenated(name: str, parts: list[Any]) -> Any:
     if (ops := backends.tensors_of(parts[0])) is None:
         return list(itertools.chain.from_iterable(parts))
     if len({tuple(part.shape)[1:] for part in parts}) > 1:

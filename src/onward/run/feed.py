@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import xxhash
@@ -47,15 +47,28 @@ class Feed:
     is_stream = False  # A stream has no indices, and can go back by one step at most.
 
     def __init__(
-        self, context: Context, loader: Loader | None, plan: LoopPlan, first: int, key: str = ""
+        self,
+        context: Context,
+        loader: Loader | None,
+        plan: LoopPlan,
+        first: int,
+        key: str = "",
+        skips: Mapping[int, int] | None = None,
     ) -> None:
-        """`first` is the index of the first step to take. `key` names the loader's anchor."""
+        """`first` is the index of the first step to take. `key` names the loader's anchor.
+
+        The `skips` are by default those of the run's position that are still to come.
+        """
+        to_come = {step: n for step, n in context.position.skips.items() if step >= first}
+        self._skips = to_come if skips is None else skips
         self.loader, self.plan, self._key, self._context = loader, plan, key, context
         self.reader = reader = None if loader is None else reader_of(loader)
         label = f"epoch {plan.first_epoch}, step" if plan.is_within_epoch else "step"
         self.dataset = None if loader is None or self.is_stream else loader.dataset
         self.may_reread = loader is not None
-        self._timeline = None if loader is None else data_plan.timeline_of(loader, plan, first)
+        self._timeline = (
+            None if loader is None else data_plan.timeline_of(loader, plan, first, self._skips)
+        )
         self.layouts = Layouts(context, loader, plan, first)
         self._has_own_order = isinstance(getattr(reader, "order", None), orders.Custom)
         sizes_vary = self._has_own_order or (loader is not None and callable(loader.batch_size))

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from onward.checkpoints.manifest import LoopPlan
-from onward.data import split
+from onward.data import orders, split
 from onward.data.loader import Loader, reader_of
 from onward.dist import world
+from onward.errors import OnwardError
 from onward.run import data_plan
 from onward.run.context import Context
 
@@ -44,6 +45,12 @@ class Layouts:
                 self.foreseen.append(self.of_size(size))
 
     def of_size(self, size: int) -> Layout:
+        if (
+            size < self._ranks
+            and self._loader is not None
+            and isinstance(getattr(reader_of(self._loader), "order", None), orders.Custom)
+        ):
+            return self._with_idle_ranks(size)
         if (layout := self._known.get(size)) is None:
             before, exact = self.planned.sizes, self._context.exact
             sizes = data_plan.micro_batch_sizes(self._loader, size, before, exact)
@@ -52,6 +59,16 @@ class Layouts:
             if len(self._known) < _MOST_KEPT:
                 self._known[size] = layout
         return layout
+
+    def _with_idle_ranks(self, size: int) -> Layout:
+        """A rank that has no sample repeats the first, with no weight, to keep in step."""
+        if self._context.exact:
+            raise OnwardError(
+                f"`order` gave a step only {size} indices, and `exact` needs a micro-batch for "
+                f"each of the {self._ranks} ranks. Give more indices, or use fewer ranks."
+            )
+        layout = self._made([1] * size + [0] * (self._ranks - size))
+        return layout if self._rank < size else layout._replace(cuts=[(self._rank, slice(1))])
 
     def _made(self, sizes: list[int]) -> Layout:
         context, local = self._context, split.shard_range(len(sizes), self._rank, self._ranks)

@@ -189,8 +189,10 @@ class Loop:
             feed.note_place(decision.step)
         if decision.ends_loop:
             self._position.end_loop(decision.step, decision.stop)
-        if self._parts.committer.commit(decision, feed, before_loop=before_loop):
-            self._coordinator.note_save()
+        if (
+            stall := self._parts.committer.commit(decision, feed, before_loop=before_loop)
+        ) is not None:
+            self._coordinator.note_save(stall)
         self._checker.raise_if_refused()
         if decision.pause and self._signals.take_interrupt():
             self.state = None if decision.ends_loop else Waiting()

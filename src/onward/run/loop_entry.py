@@ -108,6 +108,7 @@ def _plan(
         # A loss that gathers over the ranks then still sees the whole batch.
         one_per_rank=gathers and saved is not None and saved.ranks != world.world_size(),
         accepts_changes=bool(context.settings.resume),
+        skips=position.skips,
     )
     if stored is not None:
         changed = data_plan.differences(stored.data, plan.data)

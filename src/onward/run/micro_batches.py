@@ -167,7 +167,7 @@ class MicroBatches:
         if self._samples and over is None and layout.is_divided:
             self._context.findings.notice("collate", "dropped", _DROPPED)
         self._context.recorder.note_loss(loss)
-        if round_ >= len(layout.local):
+        if round_ >= len(layout.local) or not layout.sizes[layout.local[round_]]:
             share = 0.0
         elif over is None:
             share = replicas.scale * layout.sizes[layout.local[round_]] / layout.batch_size
@@ -187,7 +187,7 @@ class MicroBatches:
         with generators_kept():
             self._load(len(self.layout.local))
             local = [float(values.hold(fn(batch), "the count")) for batch in self._loaded]
-        total = 0.0
+        local, total = local if self.layout.sizes[self.layout.local[0]] else [], 0.0
         for part in (part for parts in self._gather(local) for part in parts):
             total += part
         total = int(total) if total.is_integer() else total

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +33,9 @@ class History(NamedTuple):
     findings: tuple[Finding, ...] = ()
     deterministic: Determinism | None = None
     keep: int = DEFAULT_KEEP
+    keep_every: int | None = None
     is_restart: bool = False  # Whether a launcher or a scheduler has restarted the job by itself.
+    skips: Mapping[int, int] = {}  # See `RunMetadata.skips`. They hold without a checkpoint too.
 
 
 class OpenFolder(NamedTuple):
@@ -84,15 +87,23 @@ def open_folder(
 
 def _history(found: Claim, checkpoint: Checkpoint | None) -> History:
     if (stored := found.stored) is None or checkpoint is None:
-        return History()
+        return History(skips=stored.skips if stored else {})
     deterministic, keep = stored.deterministic, stored.keep
     # Format 1 stored neither. It had deterministic kernels only with `exact`.
     if deterministic is None:
         deterministic = stored.identity.exact
     if keep is None:
-        steps = manifest.steps_in(checkpoint.path.parent)
+        steps = dict.fromkeys(manifest.steps_in(checkpoint.path.parent))
         keep = DEFAULT_KEEP + len(retention.expired(steps, DEFAULT_KEEP, checkpoint.manifest))
-    return History(stored.first_format, stored.findings, deterministic, keep, found.is_restart)
+    return History(
+        stored.first_format,
+        stored.findings,
+        deterministic,
+        keep,
+        stored.keep_every,
+        found.is_restart,
+        stored.skips,
+    )
 
 
 def _find_checkpoint(found: Claim, settings: Settings) -> Checkpoint | None:

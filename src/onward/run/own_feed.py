@@ -1,7 +1,7 @@
 """`OwnFeed`: this rank's batches for one pass over the script's own `DataLoader`."""
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import xxhash
@@ -31,11 +31,24 @@ def _unequal(counts: str) -> OnwardError:
     )
 
 
+def _number(plan: LoopPlan, skips: Mapping[int, int], index: int) -> int:
+    """That of a step's batch in the pass."""
+    skipped = sum(count for step, count in skips.items() if step <= index) if skips else 0
+    return index - plan.start + skipped
+
+
 class OwnFeed(Feed):
     """For a dataset with indices. Making one lists the pass's batches. All ranks must do so."""
 
-    def __init__(self, context: Context, own: OwnLoader, plan: LoopPlan, moment: str) -> None:
-        super().__init__(context, None, plan, plan.start)
+    def __init__(
+        self,
+        context: Context,
+        own: OwnLoader,
+        plan: LoopPlan,
+        moment: str,
+        skips: Mapping[int, int],
+    ) -> None:
+        super().__init__(context, None, plan, plan.start, skips=skips)
         self.dataset, self.may_reread = own.parts.dataset, False
         self._own = own
         self._listing = listing = own.listing(context.seeder, moment)
@@ -59,22 +72,26 @@ class OwnFeed(Feed):
                 raise OnwardError(_SAME_DATA)
 
     def has(self, index: int) -> bool:
-        return self._listing.has(index - self.plan.start)
+        return self._listing.has(_number(self.plan, self._skips, index))
 
     def _open(self, index: int, skip: int) -> Generator[Any, None, None]:
         self._close_batches()
-        listing, start, rank = self._listing, self.plan.start, world.rank()
+        listing, rank = self._listing, world.rank()
 
         def jobs() -> Iterator[tuple[Any, str]]:
             for step in itertools.takewhile(self.has, itertools.count(index)):
-                yield listing.batches[step - start], f"load/{step}/{rank}"
+                yield listing.batches[_number(self.plan, self._skips, step)], f"load/{step}/{rank}"
 
         batches, device = self._own.read(jobs(), self._context.seeder), self._own.parts.device
         return batches if device is None else (to_device(batch, device) for batch in batches)
 
     def samples_of(self, index: int) -> list[int] | None:
         is_listed = index >= self.plan.start and self.has(index) and self._own.parts.is_batched
-        return list(self._listing.batches[index - self.plan.start] or ()) if is_listed else None
+        return (
+            list(self._listing.batches[_number(self.plan, self._skips, index)] or ())
+            if is_listed
+            else None
+        )
 
     def samples_digest(self, index: int) -> int:
         """One digest of all ranks' listings stands for each step's, so that no step pays for it."""
@@ -85,9 +102,15 @@ class OwnStreamFeed(Feed):
     """For an iterable dataset. It reads a batch ahead, to know whether the pass goes on."""
 
     def __init__(
-        self, context: Context, own: OwnLoader, plan: LoopPlan, moment: str, states: LoaderStates
+        self,
+        context: Context,
+        own: OwnLoader,
+        plan: LoopPlan,
+        moment: str,
+        states: LoaderStates,
+        skips: Mapping[int, int],
     ) -> None:
-        super().__init__(context, None, plan, plan.start)
+        super().__init__(context, None, plan, plan.start, skips=skips)
         self.may_reread = False
         self._own, self._moment, self._states = own, moment, states
         self._stream: Generator[Any, None, None] | None = None
@@ -95,12 +118,13 @@ class OwnStreamFeed(Feed):
 
     def has(self, index: int) -> bool:
         """All ranks must call."""
-        done = index - self.plan.start
         if self._ahead[0] != index:
+            skip = self._skips.get(index, 0)
+            done = _number(self.plan, self._skips, index) - skip
             if self._stream is None:
                 state = self._states.stream if done else None
                 self._stream = self._own.stream(self._context.seeder, self._moment, done, state)
-            self._ahead = index, next(self._stream, None)
+            self._ahead = index, next(itertools.islice(self._stream, skip, None), None)
             self._compare_ranks(done)
         return self._ahead[1] is not None
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onward import active_run
@@ -72,6 +72,7 @@ def plan_loop(
     previous_sources: Sequence[Any] = (),
     one_per_rank: bool = False,
     accepts_changes: bool = False,
+    skips: Mapping[int, int] | None = None,
 ) -> LoopPlan:
     """Plan a loop. All ranks must call, since they compare their data.
 
@@ -85,6 +86,7 @@ def plan_loop(
         previous_sources: The datasets of the loop before this one, or None for those that are gone.
         one_per_rank: Whether a change of ranks is to give each rank a single micro-batch.
         accepts_changes: Whether the user has asked to resume in spite of changes.
+        skips: Those of the run's position.
     """
     if stored is not None and stored.epochs:
         raise other_kind_of_loop("epochs")
@@ -109,7 +111,7 @@ def plan_loop(
         else:
             anchor = Anchor(rules.first_segment(start, offset), start)
         if request.epochs is not None:
-            total = Timeline(rules, anchor).first_step_of(request.epochs, step)
+            total = Timeline(rules, anchor, skips=skips).first_step_of(request.epochs, step)
         size = rules.size(step) if step < total else anchor.segment.batch_size
         anchors = {"": anchor.to_stored()}
     if previous is not None and _leaves_nothing_to_do(total, previous, goes_on):

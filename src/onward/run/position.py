@@ -1,5 +1,6 @@
 """`Position`: how far the run has come. Only the loop advances it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -8,7 +9,8 @@ from onward.checkpoints.manifest import LoopPlan, Manifest
 
 
 class Position:
-    def __init__(self, manifest: Manifest | None) -> None:
+    def __init__(self, manifest: Manifest | None, skips: Mapping[int, int]) -> None:
+        self.skips = skips  # By a step's index, the steps' worth of data to pass over before it.
         self.step = manifest.step if manifest else 0  # The number of finished steps.
         self.loops: list[LoopPlan] = list(manifest.loops) if manifest else []
         self.stopped = manifest.stopped if manifest else None  # The reason given to `run.stop`.

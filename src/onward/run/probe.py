@@ -25,6 +25,7 @@ class ProbeRequest(msgspec.Struct, frozen=True):
     describe: int | None = None  # The step whose samples and logged values are wanted.
     debug: bool = False  # Stop in the debugger before that step.
     each: bool = False  # Give each sample a micro-batch of its own.
+    weights: list[int] = []  # Take a digest of the weights when so many steps are finished.
 
 
 class Probe:
@@ -37,6 +38,10 @@ class Probe:
         return (
             cls(msgspec.json.decode(text, type=ProbeRequest), context, untracked) if text else None
         )
+
+    @property
+    def steps_with_weights(self) -> list[int]:
+        return self._request.weights
 
     def _answer(self, name: str, content: Any) -> None:
         Path(self._request.folder, f"{name}.json").write_text(json.dumps(content))

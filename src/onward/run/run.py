@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from onward import backends
+from onward.checkpoints.retention import Lifetime
 from onward.data.loader import Loader
 from onward.dist import world
 from onward.dist.joined import joined
@@ -344,13 +345,16 @@ class Run:
             folder = "eval-only" if self.resumed and mode is Mode.EVALUATING else "media"
             write_image(self.dir / folder, name, self.log.step, image)
 
-    def save(self) -> None:
+    def save(self, *, keep: bool = False) -> None:
         """Take a checkpoint at the end of this step.
 
         If only some ranks call, the checkpoint is taken within a few steps. After the last loop, it
         stores the tracked objects as they are now, as the run's result.
+
+        Args:
+            keep: Whether to keep the checkpoint for good, whatever the `keep` setting says.
         """
-        self._parts.coordinator.request_save()
+        self._parts.coordinator.request_save(Lifetime.KEPT if keep else Lifetime.ROTATED)
         is_after_loop = self._loop.state is None and self._parts.resume.mode is Mode.TRAINING
         if is_after_loop and self._ending.state is RunState.OPEN:
             self._parts.writer.note_final()

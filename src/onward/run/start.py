@@ -123,7 +123,11 @@ def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) 
     if world.is_distributed():
         cleanup.enter_context(world.group().kept())
     folder = open_folder(settings, invocation, tree, secrets, cleanup)
-    settings = dataclasses.replace(settings, keep=settings.keep or folder.history.keep)
+    keep, keep_every = (
+        settings.keep or folder.history.keep,
+        settings.keep_every or folder.history.keep_every,
+    )
+    settings = dataclasses.replace(settings, keep=keep, keep_every=keep_every)
     cleanup.enter_context(
         active_run.declaring(
             seed=folder.seed,
@@ -176,7 +180,10 @@ def _assemble(
 
     attempt = Attempt(folder.path, folder.claim, invocation, secrets)
     signals = cleanup.enter_context(contextlib.closing(Signals(several_ranks=store is not None)))
-    position, tracked = Position(manifest), TrackedState(replicas, accelerator, checkpoint)
+    position, tracked = (
+        Position(manifest, history.skips),
+        TrackedState(replicas, accelerator, checkpoint),
+    )
     checkpoints = CheckpointFolder(folder.path / "checkpoints")
     writer = CheckpointWriter(checkpoints, attempt, tracked, store, settings, checkpoint)
     exit_now = functools.partial(outcome.exit_now, attempt, writer, signals)
@@ -224,7 +231,15 @@ def _assemble(
     may_stop = not (settings.resume or history.is_restart or probe)
     environment = functools.partial(_environment, context)
     resume_checks = ResumeChecks(context, attempt, tracked, reporter, environment, may_stop)
-    checker = Checker(context, attempt, tracked, untracked, resume_checks, may_stop)
+    checker = Checker(
+        context,
+        attempt,
+        tracked,
+        untracked,
+        resume_checks,
+        may_stop,
+        probe.steps_with_weights if probe else (),
+    )
     coordinator = Coordinator(context, attempt, writer, signals, store, started, checker.report)
     cleanup.callback(coordinator.close)
     return Parts(
@@ -268,7 +283,11 @@ def _begin_attempt(
     context, settings, step = parts.context, parts.context.settings, parts.context.position.step
     history = folder.history
     kernels.apply(context, mode := kernels.chosen_mode(settings, history.deterministic), cleanup)
-    remembered: dict[str, Any] = {"deterministic": mode, "keep": settings.keep}
+    remembered: dict[str, Any] = {
+        "deterministic": mode,
+        "keep": settings.keep,
+        "keep_every": settings.keep_every,
+    }
     if folder.checkpoint is None:  # The run starts anew, whatever earlier attempts found.
         remembered |= {"first_format": history.first_format, "findings": ()}
     parts.attempt.begin(step, _environment(context), remembered)

@@ -46,7 +46,9 @@ class StreamFeed(Feed):
 
         self._openings += 1
         seed, workers, is_first = self.reader.seed, self.reader.num_workers, self._openings == 1
-        return self._stream.steps(steps, sizes_of, seed, workers, show_rereading, is_first)
+        return self._stream.steps(
+            steps, sizes_of, seed, workers, show_rereading, self._skips, is_first
+        )
 
     def pass_over(self) -> None:
         """Bring the stream to its saved position, without taking a step."""
@@ -84,14 +86,20 @@ class ShardFeed(Feed):
         for step in steps:
             if self._latest is None or self._latest[0] != step:
                 reader = self._steps = self._steps or self._reader_of(steps)
+                if count := self._skips.get(step):
+                    reader.skip(step, count, self._context.watchdog.note_progress)
+                    self._advance(reader)
                 self._latest = step, reader.take(step)[0]
-                for place, position in zip(self._places, reader.positions, strict=True):
-                    place.advance(position)
+                self._advance(reader)
             samples = self._latest[1]
             for number, cut in self.layout(step).cuts[skip:]:
                 taken = [samples[slot] for slot in range(cut.start, cut.stop)]
                 yield self._collate((taken, f"load/{step}/{number}"))
             skip = 0
+
+    def _advance(self, reader: StepReader) -> None:
+        for place, position in zip(self._places, reader.positions, strict=True):
+            place.advance(position)
 
     def _reader_of(self, steps: range) -> StepReader:
         assert self.reader is not None

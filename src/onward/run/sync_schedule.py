@@ -4,11 +4,16 @@ import math
 import os
 import time
 
-from onward.config.settings import Settings
+from onward.checkpoints.retention import LASTING_SECONDS, Lifetime
+from onward.config.settings import AUTOMATIC, Interval, Settings
 
 _LONGEST_WINDOW = 5000  # The most steps between two flushes, however fast the steps are.
 _SLURM_MARGIN_SECONDS = 30.0
 _POLL_SECONDS = 0.5
+
+# An automatic interval between checkpoints is at least the first, and at most `LASTING_SECONDS`.
+SHORTEST_SECONDS = 30.0
+_STALLED, _WRITING = 0.01, 0.25  # The shares of the time that saves may take.
 
 
 class SyncSchedule:
@@ -22,6 +27,9 @@ class SyncSchedule:
         self._synced_step, self._synced_at = 0, started
         self._saved_at = self._step_began_at = started
         self._longest_step = 0.0
+        self._stall = 0.0  # Of the last save.
+        self._saves = settings.checkpoint_every  # The interval, as it is now.
+        self.note_write(0.0)
         deadlines = [math.inf]
         if limit := settings.time_limit:
             deadlines.append(started + limit - min(60, 0.05 * limit) - 1)
@@ -48,8 +56,17 @@ class SyncSchedule:
         """Make the next step end with a sync point."""
         self.next_sync = 0
 
-    def saved(self) -> None:
-        self._saved_at = time.monotonic()
+    def saved(self, stall: float) -> None:
+        """A save has just kept training waiting for so many seconds."""
+        self._saved_at, self._stall = time.monotonic(), stall
+
+    def note_write(self, seconds: float) -> None:
+        """The last checkpoint took this long to write."""
+        if self._settings.checkpoint_every == AUTOMATIC:
+            wanted = max(SHORTEST_SECONDS, self._stall / _STALLED, seconds / _WRITING)
+            # The interval bounds the work that a crash loses, so the write must fit into it.
+            lead = min(seconds + 2 * _POLL_SECONDS, SHORTEST_SECONDS / 10)
+            self._saves = Interval(seconds=min(wanted, LASTING_SECONDS) - lead)
 
     def polled(self, now: float) -> None:
         self.next_poll = now + _POLL_SECONDS
@@ -58,13 +75,23 @@ class SyncSchedule:
         """Agreeing may take one more step, and the last save may have to wait for another."""
         return now + 2 * (self._longest_step + longest_write) + _POLL_SECONDS >= self._deadline
 
-    def is_save_due(self, step: int, now: float) -> bool:
-        steps, seconds = self._settings.checkpoint_every
-        return step % steps == 0 if steps else now >= self._saved_at + seconds
+    def save_due(self, step: int, now: float, *, is_writing: bool) -> Lifetime:
+        """A timed save never waits for the one before. It is put off instead."""
+        (steps, seconds), keep_every = self._saves, self._settings.keep_every
+        if keep_every and step % keep_every == 0:
+            return Lifetime.KEPT
+        is_due = step % steps == 0 if steps else now >= self._saved_at + seconds and not is_writing
+        return self.usual_lifetime if is_due else Lifetime.NO_SAVE
 
-    def is_overdue(self, now: float) -> bool:
+    @property
+    def usual_lifetime(self) -> Lifetime:
+        """That of a checkpoint which the script has not asked for."""
+        is_automatic = self._settings.checkpoint_every == AUTOMATIC
+        return Lifetime.INTERIM if is_automatic else Lifetime.ROTATED
+
+    def is_overdue(self, now: float, *, is_writing: bool) -> bool:
         """Whether a timed flush or save is late, as when the steps have become slower."""
-        flush, save = self._settings.log_every.seconds, self._settings.checkpoint_every.seconds
+        flush, save = self._settings.log_every.seconds, 0 if is_writing else self._saves.seconds
         is_flush_late = flush and now >= self._synced_at + 2 * flush
         return bool(is_flush_late or (save and now >= self._saved_at + save))
 
@@ -73,7 +100,8 @@ class SyncSchedule:
         settings, now = self._settings, time.monotonic()
         steps_per_second = (step - self._synced_step) / max(now - self._synced_at, 1e-6)
         candidates = [total, step + _LONGEST_WINDOW]
-        intervals = (settings.log_every, now), (settings.checkpoint_every, self._saved_at)
+        intervals = [(settings.log_every, now), (self._saves, self._saved_at)]
+        intervals += [(Interval(steps=settings.keep_every), now)] if settings.keep_every else []
         for (steps, seconds), since in intervals:
             if steps:
                 candidates.append(step + steps - step % steps)

@@ -49,7 +49,7 @@ def default_folder(
     # run that only came to this config through a resume is not the run that this config gives.
     for sibling, metadata in _siblings(name):
         differences = config.recognised(metadata.identity).differences(identity, settings.ignore)
-        if not differences and not metadata.identity_has_changed:
+        if not differences and not (metadata.identity_has_changed or metadata.is_fork):
             return sibling
     return folder
 
@@ -135,6 +135,11 @@ def check_dir_is_free(folder: Path) -> None:
         )
 
 
+def aside_name(folder: Path) -> Path:
+    names = (folder.with_name(f"{folder.name}.old-{number}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
 def move_aside(folder: Path) -> Path:
     if any(
         path.is_relative_to(folder.resolve())
@@ -145,8 +150,7 @@ def move_aside(folder: Path) -> Path:
             f"Choose another folder with {spelt('dir')}."
         )
     folder = folder.resolve() if folder.is_symlink() else folder
-    names = (folder.with_name(f"{folder.name}.old-{number}") for number in itertools.count(1))
-    moved = folder.rename(next(name for name in names if not name.exists()))
+    moved = folder.rename(aside_name(folder))
     folder.mkdir(exist_ok=True)  # A symbolic link to the folder must not dangle.
     return moved
 

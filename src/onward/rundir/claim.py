@@ -225,6 +225,12 @@ class _Claimant:
     ) -> None:
         """Bring the folder up to the mirror. What only one copy has is never overwritten."""
         folder = self._folder
+        if local is not None and local.replaces(mirrored):
+            self._move_mirror_aside()
+            return
+        if local is not None and mirrored.replaces(local):
+            self._move_folder_aside("The run was rewound on another machine, so this folder")
+            local = None
         if local is not None and local.id != mirrored.id:
             raise OnwardError(
                 f"The mirror holds another run under the name {folder.name}. Move {folder} "

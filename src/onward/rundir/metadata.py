@@ -53,6 +53,23 @@ class AttemptRecord(msgspec.Struct, frozen=True, omit_defaults=True):
         return msgspec.structs.replace(self, status="crashed", reason="killed")
 
 
+class Branch(msgspec.Struct, frozen=True):
+    """A point at which a run took another way than the run whose past it has."""
+
+    kind: Literal["fork", "rewind"]
+    step: int
+    name: str  # That of the other run. After a rewind, it is the folder that was set aside.
+    id: str  # Likewise.
+    time: str
+    skip: int = 0  # The number of steps whose data is passed over here.
+
+    def described(self) -> str:
+        if self.kind == "fork":
+            return f"forked from {self.name} at step {self.step}"
+        skipped = f", skipping the data of {self.skip} steps" if self.skip else ""
+        return f"rewound to step {self.step}{skipped}; what came after is in {self.name}"
+
+
 class RunMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     format: int
     id: str
@@ -73,7 +90,9 @@ class RunMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     first_format: int = 1  # The format that the run began with.
     deterministic: Determinism | None = None
     keep: int | None = None
+    keep_every: int | None = None
     findings: tuple[Finding, ...] = ()
+    branches: tuple[Branch, ...] = ()  # From the oldest.
 
     @classmethod
     def new(cls, identity: Identity) -> "RunMetadata":
@@ -98,6 +117,26 @@ class RunMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     def identity_has_changed(self) -> bool:
         """Whether the run was ever resumed with another config, seed or weights."""
         return any(is_difference(line) for attempt in self.attempts for line in attempt.changes)
+
+    @property
+    def skips(self) -> dict[int, int]:
+        """By a step's index, the number of steps' worth of data to pass over before that step.
+
+        A branch leaves behind whatever was decided for the steps after it.
+        """
+        found: dict[int, int] = {}
+        for branch in self.branches:
+            found = {step: skip for step, skip in found.items() if step < branch.step}
+            found |= {branch.step: branch.skip} if branch.skip else {}
+        return found
+
+    def replaces(self, other: "RunMetadata") -> bool:
+        """Whether this run is `other`, rewound."""
+        return any(each.kind == "rewind" and each.id == other.id for each in self.branches)
+
+    @property
+    def is_fork(self) -> bool:
+        return any(each.kind == "fork" for each in self.branches)
 
     def replace(self, **fields: Any) -> "RunMetadata":
         return msgspec.structs.replace(self, **fields)

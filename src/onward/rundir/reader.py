@@ -6,6 +6,7 @@ import posixpath
 from pathlib import Path
 
 from onward.checkpoints import manifest
+from onward.checkpoints.manifest import Manifest
 from onward.errors import OnwardError, nearest
 from onward.metrics.rows import Row, decode_rows
 from onward.rundir import lock, remote
@@ -54,6 +55,12 @@ class RunReader:
         if self._remote is not None:
             return [step for step in self._remote.steps() if self._remote.manifest(step)]
         return manifest.steps_in(Path(self.dir, "checkpoints"))
+
+    def manifest(self, step: int) -> Manifest | None:
+        """None if the step has no checkpoint, or its manifest is damaged."""
+        if self._remote is not None:
+            return self._remote.manifest(step)
+        return remote.local_manifest(Path(self.dir), step)
 
     def read(self, name: str, start: int = 0) -> bytes:
         """A file from byte `start`, counted from the end if negative. A missing file is empty."""

@@ -22,6 +22,11 @@ from onward.storage import PARTS, GrowingFile, Location, common_length, is_url
 METRICS = "metrics.jsonl"
 
 
+def rewound_metrics(branch: int) -> str:
+    """The file with the rows that a rewind has set aside. Branches are numbered from 1."""
+    return f"rewound/metrics-{branch}.jsonl"
+
+
 def grows(name: str) -> bool:
     """Whether a file of a run is only ever appended to."""
     return name in ("log.txt", METRICS) or bool(

@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from onward.checkpoints import extents, retention
 from onward.checkpoints import manifest as manifests
-from onward.checkpoints import retention
 from onward.checkpoints.manifest import Manifest
 from onward.errors import DamageError, OnwardError
 from onward.rundir import ancestry
@@ -65,7 +65,7 @@ class Sender:
         whole.list_checksums(is_last=is_last)
         if with_training:
             self._claim()  # The files above may have taken long.
-            self._send_training()
+            self._send_training(is_last=is_last)
         self._claim()
         whole.send(run_metadata.NAME)  # Last, so that it never claims more than was sent.
         self._has_failed = False
@@ -89,7 +89,7 @@ class Sender:
         announced = run_metadata.encode(self._metadata.replace(step=reached))
         (self._remote.location / run_metadata.NAME).write(announced.encode())
 
-    def _send_training(self) -> None:
+    def _send_training(self, *, is_last: bool) -> None:
         # Listed before the metrics are sent, so that no manifest is ahead of them.
         steps = manifests.steps_in(self._folder / "checkpoints")
         local = {step: each for step in steps if (each := local_manifest(self._folder, step))}
@@ -101,7 +101,11 @@ class Sender:
             return
         if (self._folder / METRICS).exists():
             self._send_growth(METRICS)
-        self._send_checkpoints(local, self._stored)
+        # An interim checkpoint would soon be replaced, so only an attempt's last one is sent.
+        sent = [x for x in local.values() if not x.is_interim or (is_last and x.step == max(local))]
+        wanted = {x.step for x in sent}.union(*map(retention.needed_by, sent[-1:]))
+        wanted |= {retention.start_of_epoch(x) or x.step for x in sent if x.kept}
+        self._send_checkpoints({s: x for s, x in local.items() if s in wanted}, self._stored)
 
     def _path(self, step: int) -> Path:
         return self._folder / "checkpoints" / manifests.folder_name(step)
@@ -167,12 +171,23 @@ class Sender:
             if old is None or not there.keys().isdisjoint(changed):
                 (target / manifests.NAME).remove()
             for name in changed:
-                (target / name).upload(held / name)
+                if not self._copy_in_mirror(name, manifest, stored):
+                    (target / name).upload(held / name)
             self._claim()
             (target / manifests.NAME).upload(held / manifests.NAME)
             stored[step] = manifest
         finally:
             shutil.rmtree(held, ignore_errors=True)
+
+    def _copy_in_mirror(self, name: str, new: Manifest, stored: dict[int, Manifest | None]) -> bool:
+        """Copy a shared file from another of the mirror's checkpoints, if one has it."""
+        for manifest in filter(None, stored.values()) if extents.is_shared(name) else ():
+            for file, entry in manifest.files.items():
+                is_original = extents.shared_name(manifest.step, entry.checksum, file) == name
+                if entry == new.files[name] and (is_original or file == name):
+                    source = self._remote.checkpoint(manifest.step) / file
+                    return source.copy_to(self._remote.checkpoint(new.step) / name)
+        return False
 
 
 def _link(source: str, target: str) -> None:

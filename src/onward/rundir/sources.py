@@ -17,6 +17,8 @@ from onward.storage import Location, is_url
 # A step, "best", "last", or None for the best if there is one and otherwise the last.
 Which = int | str | None
 
+_TRIES = 5
+
 
 def _chosen_step(
     run: object, steps: list[int], read: Callable[[int], Manifest], which: Which
@@ -41,8 +43,22 @@ def _chosen_step(
 def checkpoint_at(source: Path | str, which: Which = None) -> Iterator[Checkpoint]:
     """Open a checkpoint of a run, or the checkpoint that `source` names.
 
-    A checkpoint at a URL is downloaded, and deleted when the block ends.
+    A live run may delete it meanwhile. A checkpoint at a URL is downloaded, and deleted when the
+    block ends.
     """
+    with contextlib.ExitStack() as stack:
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                checkpoint = stack.enter_context(_opened(source, which)).held()
+                break
+            except (DamageError, FileNotFoundError):
+                if not tries_left:  # Otherwise a live run may have just rotated it away.
+                    raise
+        yield checkpoint
+
+
+@contextlib.contextmanager
+def _opened(source: Path | str, which: Which) -> Iterator[Checkpoint]:
     if not is_url(source):
         yield _local_checkpoint(Path(source), which)
         return

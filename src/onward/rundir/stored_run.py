@@ -10,7 +10,7 @@ import msgspec
 from onward.config.frozen import Config
 from onward.config.references import resolve
 from onward.config.stored import stored_config
-from onward.errors import CheckpointError, DamageError, listed
+from onward.errors import CheckpointError, listed
 from onward.metrics.rows import Row
 from onward.rundir.reader import RunReader
 
@@ -100,23 +100,16 @@ class StoredRun:
         from onward.checkpoints.tracked import Tracked
         from onward.rundir.sources import checkpoint_at
 
-        while True:
-            before = self.checkpoints
-            try:
-                with checkpoint_at(self.dir, step) as checkpoint:
-                    if absent := [name for name in objects if name not in checkpoint.result_kinds]:
-                        raise CheckpointError(
-                            f"Step {checkpoint.step} has no {listed(absent)}. "
-                            f"It has {listed(checkpoint.result_kinds)}."
-                        )
-                    contents = {}
-                    for name in objects:
-                        saved = checkpoint.saved_as(name, step)
-                        contents[name] = checkpoint.files_of(saved), checkpoint.extras_of(saved)
-                break
-            except (DamageError, FileNotFoundError):
-                if self.checkpoints == before:  # Otherwise a live run has just rotated it away.
-                    raise
+        with checkpoint_at(self.dir, step) as checkpoint:
+            if absent := [name for name in objects if name not in checkpoint.result_kinds]:
+                raise CheckpointError(
+                    f"Step {checkpoint.step} has no {listed(absent)}. "
+                    f"It has {listed(checkpoint.result_kinds)}."
+                )
+            contents = {}
+            for name in objects:
+                saved = checkpoint.saved_as(name, step)
+                contents[name] = checkpoint.files_of(saved), checkpoint.extras_of(saved)
         for name, obj in objects.items():
             records, extras = contents[name]
             Tracked(name, obj).restore(records, extras=extras)

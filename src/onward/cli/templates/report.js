@@ -1,6 +1,6 @@
 "use strict";
 
-const { runs, charts } = JSON.parse(document.getElementById("data").textContent);
+const { runs, charts, branches } = JSON.parse(document.getElementById("data").textContent);
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"];
 const toggles = [...document.querySelectorAll("input.run")];
 const smoothing = document.getElementById("smoothing");
@@ -21,14 +21,14 @@ function smoothed(values, keep) {
   });
 }
 
-function traces({ run, raw, means }) {
+function traces({ run, aside, raw, means }) {
   const keep = Number(smoothing.value);
   const line = (x, y) => ({
     x,
     y,
-    name: asText(runs[run]),
+    name: asText(`${runs[run]} ${aside}`.trim()),
     mode: x.length < 30 ? "lines+markers" : "lines",
-    line: { color: colourOf(run), width: 1.5 },
+    line: { color: colourOf(run), width: 1.5, dash: aside ? "dot" : "solid" },
     marker: { size: 4 },
   });
   if (!keep) return [line(...raw)];
@@ -40,6 +40,9 @@ function draw(element, curves) {
   const notFinite = shown.flatMap(({ run, broken }) =>
     broken.map((x) => ({ x, y: 1, yref: "paper", text: "not finite", ay: 30, font: { color: colourOf(run) } })),
   );
+  const branchings = [...new Set(shown.map(({ run }) => run))].flatMap((run) =>
+    branches[run].map(([text, x]) => ({ x, y: 0, yref: "paper", text, ax: 0, font: { color: colourOf(run) } })),
+  );
   const layout = {
     margin: { l: 56, r: 8, t: 8, b: 40 },
     xaxis: { title: { text: "step" } },
@@ -48,7 +51,7 @@ function draw(element, curves) {
     hoverdistance: -1,
     hoverlabel: { namelength: -1 },
     showlegend: false,
-    annotations: notFinite,
+    annotations: [...notFinite, ...branchings],
   };
   Plotly.react(element, shown.flatMap(traces), layout, { responsive: true, displayModeBar: false });
 }

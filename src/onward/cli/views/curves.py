@@ -14,7 +14,7 @@ from onward.cli.views.output import shown
 from onward.errors import OnwardError, nearest
 from onward.metrics.rows import decode_rows
 from onward.rundir.reader import RunReader
-from onward.rundir.remote import METRICS
+from onward.rundir.remote import METRICS, rewound_metrics
 
 Floats = NDArray[np.float64]
 Curve = tuple[Floats, Floats]  # The steps and the values.
@@ -25,17 +25,16 @@ _CHUNK = 1 << 22
 class Curves:
     """Reads a run's metrics in chunks. Each `update` reads only what was added since the last."""
 
-    def __init__(self, run: RunReader) -> None:
-        self.run = run
+    def __init__(self, run: RunReader, file: str = METRICS) -> None:
+        self.run, self._file = run, file
         self._read, self._attempts = 0, 0
         self._pieces: dict[str, list[Curve]] = {}
 
     def update(self) -> dict[str, Curve]:
-        if (
-            attempts := len(self.run.read_metadata().attempts)
-        ) != self._attempts:  # It was rewound.
+        # A new attempt cuts the file back to its checkpoint.
+        if (attempts := len(self.run.read_metadata().attempts)) != self._attempts:
             self._read, self._attempts, self._pieces = 0, attempts, {}
-        content, start = self.run.read(METRICS, self._read), 0
+        content, start = self.run.read(self._file, self._read), 0
         while end := content.find(b"\n", start + _CHUNK) + 1 or content.rfind(b"\n", start) + 1:
             self._add(self._whole_rows(content[start:end]))
             self._read, start = self._read + end - start, end
@@ -48,7 +47,7 @@ class Curves:
         """Decode `lines`. Warn of a damaged line and skip it, so that the rest can be shown."""
         rows = []
         try:
-            rows = decode_rows(lines, f"{self.run.dir}/{METRICS}")
+            rows = decode_rows(lines, f"{self.run.dir}/{self._file}")
         except OnwardError as error:
             print(f"warning: {shown(str(error))}", file=sys.stderr)
             for line in lines.splitlines(keepends=True):
@@ -64,6 +63,16 @@ class Curves:
                 self._pieces.setdefault(name, []).append(
                     (np.array(steps, float), np.array(values, float))
                 )
+
+
+def set_aside(run: RunReader) -> dict[str, Curves]:
+    """What each rewind has cut off the run's metrics, by a few words for its label."""
+    files = set(run.files("rewound")) if run.metadata.branches else set()
+    return {
+        f"before rewind {number} to step {branch.step}": Curves(run, name)
+        for number, branch in enumerate(run.metadata.branches, 1)
+        if (name := rewound_metrics(number)) in files
+    }
 
 
 def chosen(names: Sequence[str], patterns: Sequence[str]) -> list[str]:

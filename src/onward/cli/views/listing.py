@@ -1,6 +1,5 @@
 """`onward ls`: a table of runs."""
 
-import dataclasses
 import fnmatch
 import math
 import operator
@@ -126,16 +125,25 @@ def _grouped_table(groups: list[dict[str, Any]], for_csv: bool) -> list[list[Any
     return table
 
 
+def _last_branch(summary: Summary) -> str | None:
+    if not summary.branches:
+        return None
+    last = summary.branches[-1]
+    return f"{last.name} at {last.step}" if last.kind == "fork" else f"rewound to {last.step}"
+
+
 def table_of(summaries: list[Summary], *, raw: bool = False) -> list[list[Any]]:
     """Return the header and a row for each run. With `raw`, steps and times are not formatted."""
     keys = differing_keys(summaries)
     names = list(dict.fromkeys(name for summary in summaries for name in _metrics(summary)))
     names.sort(key=lambda name: (not name.startswith("best "), "/" not in name))
+    has_branches = any(summary.branches for summary in summaries)
     table = [
         [
             "run",
             "status",
             *(("step", "steps", "updated") if raw else ("step", "age")),
+            *["branch"] * has_branches,
             *keys,
             *names,
         ]
@@ -148,7 +156,9 @@ def table_of(summaries: list[Summary], *, raw: bool = False) -> list[list[Any]]:
             else (progress, output.age(summary.updated))
         )
         values = (*map(summary.config.get, keys), *map(_metrics(summary).get, names))
-        table.append([label, summary.status, *when, *values])
+        table.append(
+            [label, summary.status, *when, *[_last_branch(summary)] * has_branches, *values]
+        )
     return table
 
 
@@ -159,7 +169,7 @@ def ls(paths: list[str], where: list[str], sort: str, by_seed: bool, form: str) 
         summaries = [summary for summary in summaries if id(summary) in kept]
     groups = _by_seed(summaries) if by_seed else []
     if form == "json":
-        output.print_json(groups if by_seed else [dataclasses.asdict(each) for each in summaries])
+        output.print_json(groups if by_seed else [each.as_json() for each in summaries])
         return
     for_csv = form == "csv"
     table = _grouped_table(groups, for_csv) if groups else table_of(summaries, raw=for_csv)

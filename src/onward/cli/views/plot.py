@@ -8,7 +8,7 @@ import numpy as np
 from rich.console import Console
 
 from onward.cli.views import output
-from onward.cli.views.curves import Curve, Curves, chosen, thinned
+from onward.cli.views.curves import Curve, Curves, chosen, set_aside, thinned
 from onward.cli.views.summary import labels, runs_in
 from onward.errors import OnwardError
 
@@ -67,7 +67,11 @@ def plot(paths: list[str], options: Options) -> None:
     if not options.as_json and importlib.util.find_spec("plotext") is None:
         raise OnwardError("`onward plot` needs plotext. Install onward's `plot` extra.")
     runs, summaries = zip(*runs_in(paths), strict=True)
-    readers = dict(zip(labels(summaries), map(Curves, runs), strict=True))
+    named, readers = list(zip(labels(summaries), runs, strict=True)), {}
+    for label, run in named:
+        readers[label] = Curves(run)
+        readers |= {f"{label} {words}": curves for words, curves in set_aside(run).items()}
+    branches = [(label, each) for label, run in named for each in run.metadata.branches]
     screen = Console()
     plain = not screen.is_terminal or screen.no_color
     while True:
@@ -90,6 +94,9 @@ def plot(paths: list[str], options: Options) -> None:
             drawn = names if options.metrics else names[:_MOST_BY_DEFAULT]
             size = max(20, screen.width), max(9, min(20, (screen.height - 1) // max(1, len(drawn))))
             text = "\n".join(_chart(name, charts[name], size, options.log, plain) for name in drawn)
+            text += "".join(
+                f"\n{output.shown(f'{name}: {x.described()}')}." for name, x in branches
+            )
             if options.follow and screen.is_terminal:
                 screen.clear()
             print(text, flush=True)

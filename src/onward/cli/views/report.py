@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onward import files
-from onward.cli.views.curves import Curve, Curves, averaged, thinned
+from onward.cli.views.curves import Curve, Curves, averaged, set_aside, thinned
 from onward.cli.views.listing import table_of
 from onward.cli.views.output import refuse_to_overwrite, shown
 from onward.cli.views.summary import labels, runs_in
@@ -65,15 +65,22 @@ def report(paths: list[str], target: Path) -> None:
     runs, summaries = zip(*runs_in(paths), strict=True)
     charts: dict[str, list[dict[str, Any]]] = {}
     for number, run in enumerate(runs):
-        for name, curve in Curves(run).update().items():
-            charts.setdefault(name, []).append({"run": number, **_points(curve)})
+        for words, curves in {"": Curves(run), **set_aside(run)}.items():
+            for name, curve in curves.update().items():
+                charts.setdefault(name, []).append(
+                    {"run": number, "aside": words, **_points(curve)}
+                )
     header, *rows = table_of(list(summaries))
     templates = resources.files("onward.cli") / "templates"
     environment = jinja2.Environment(autoescape=True)
     page = environment.from_string((templates / "report.html").read_text("utf-8")).render(
         header=header,
         rows=[[shown(value) for value in row] for row in rows],
-        data={"runs": labels(summaries), "charts": list(charts.items())},
+        data={
+            "runs": labels(summaries),
+            "charts": list(charts.items()),
+            "branches": [[(x.kind, x.step) for x in each.branches] for each in summaries],
+        },
         pictures=list(zip(labels(summaries), map(_pictures, runs), strict=True)),
         library=library,
         script=(templates / "report.js").read_text("utf-8"),

@@ -40,7 +40,7 @@ def show(place: str, as_json: bool) -> None:
             "checkpoints": run.checkpoints,
             "continue": command,
         }
-        output.print_json(dataclasses.asdict(summary) | more)
+        output.print_json(summary.as_json() | more)
         return
     best = summary.best
     facts = {
@@ -50,6 +50,7 @@ def show(place: str, as_json: bool) -> None:
         "seed": summary.config["seed"],
         "latest": "  ".join(f"{name} {shown(value)}" for name, value in summary.latest.items()),
         "best": best and f"{best['name']} {shown(best['value'])} at step {best['step']}",
+        "branches": "; then ".join(each.described() for each in summary.branches),
         "checkpoints": ", ".join(map(str, run.checkpoints)) or "none",
         "continue": command,
     }

@@ -7,10 +7,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
+
 from onward.cli.views.output import shown
 from onward.errors import OnwardError
 from onward.metrics.rows import decode_rows
 from onward.rundir import metadata as run_metadata
+from onward.rundir.metadata import Branch
 from onward.rundir.reader import RunReader
 from onward.rundir.remote import METRICS
 from onward.storage import Location, is_url
@@ -30,6 +33,10 @@ class Summary:
     config: dict[str, Any]  # Flat, with all else that is part of the run's identity.
     latest: dict[str, Any]
     best: dict[str, Any] | None
+    branches: tuple[Branch, ...]
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"branches": msgspec.to_builtins(self.branches)}
 
 
 def _number(value: Any) -> Any:
@@ -63,6 +70,7 @@ def summarize(run: RunReader) -> Summary:
         best=None
         if best is None
         else {"name": best.rule[1], "value": float(best.value), "step": best.step},
+        branches=metadata.branches,
     )
 
 

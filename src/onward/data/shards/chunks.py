@@ -55,12 +55,20 @@ class Chunk(NamedTuple):
     error: str = ""
 
 
+class Mark(NamedTuple):
+    """A lane's next sample, or its next token."""
+
+    pointer: Pointer = Pointer()
+    used: int = 0  # The units of that chunk that come before it.
+    units: int = 0  # All that the chunk has, if some are used.
+
+
 class Request(NamedTuple):
     """Asks for a chunk by its number. Numbers count from wherever the lane was first opened."""
 
     lane: int
     number: int
-    known: Pointer  # Of an earlier chunk, or this one.
+    known: Mark  # In an earlier chunk, or this one.
     known_number: int
 
 
@@ -87,7 +95,7 @@ class ChunkReader:
     def _answer(self, lanes: Lanes, request: Request, seeder: Seeder) -> Answer:
         number, chunks = self._open.pop(request.lane, (request.number + 1, None))
         if chunks is None or number > request.number:
-            number, chunks = request.known_number, lanes.chunks(request.lane, request.known)
+            number, chunks = request.known_number, lanes.chunks(request.lane, request.known.pointer)
         try:
             raw = next(itertools.islice(chunks, request.number - number, None), None)
             self._open[request.lane] = request.number + 1, chunks
@@ -95,7 +103,11 @@ class ChunkReader:
                 return Answer(Chunk(None))
             piece, _, record, chunk = raw.pointer
             moment = f"shards/{lanes.of.epoch}/{request.lane}/{piece}/{record}/{chunk}"
-            return self._made(raw, seeder, moment)
+            answer, (pointer, used, units) = self._made(raw, seeder, moment), request.known
+            if used and raw.pointer == pointer and answer.chunk.units != units:
+                # The transform has changed, so which of these records are used is not known.
+                return Answer(answer.chunk._replace(units=used))
+            return answer
         except OnwardError as error:
             return Answer(Chunk(None, error=str(error)))
         except Exception:

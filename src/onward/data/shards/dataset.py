@@ -1,6 +1,7 @@
 """`Shards`: a dataset in many files."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from onward.data.shards.formats import ByFunction, Format, format_of
 from onward.data.shards.reader import AtEnd, ShardReader, first_position, log_skip
 from onward.data.shards.workers import Workers
 from onward.data.timeline import whole_number
+from onward.dist import world
 from onward.dist.seeding import generators_kept
 from onward.errors import OnwardError
 
@@ -89,10 +91,10 @@ def recipe_of(shards: Shards) -> Recipe:
 def _samples_in_order(recipe: Recipe) -> Iterator[Any]:
     position = first_position(recipe := dataclasses.replace(recipe, lanes=1), 0, shuffle=False)
     reader = ShardReader(
-        recipe, position, position.of, Workers([recipe], 0), 0, log_skip, alone=True
+        recipe, position, position.of, Workers([recipe], 0), 0, log_skip, solo_steps=sys.maxsize
     )
     empty: list[int] = []
     while not empty:
         with generators_kept():
-            samples, empty = reader.take([0] * 64, AtEnd.STOP)
+            samples, empty = reader.take([world.rank()] * 64, AtEnd.STOP)
         yield from (samples[slot] for slot in sorted(samples))

@@ -105,9 +105,8 @@ def _matches(pattern: str) -> list[File]:
         paths = [path] if os.path.exists(path) else _globbed(os.path.expanduser(pattern))
         found = [_local_file(each) for each in paths if not os.path.isdir(each)]
     if not found:
-        raise OnwardError(
-            f"No file matches {shown}. `Shards` takes files, or a glob such as `data/*.jsonl`."
-        )
+        problem = f"{shown} is a folder" if os.path.isdir(pattern) else f"No file matches {shown}"
+        raise OnwardError(f"{problem}. `Shards` takes files, or a glob such as `data/*.jsonl`.")
     return sorted(found)
 
 

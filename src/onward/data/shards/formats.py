@@ -105,7 +105,13 @@ class JsonLines(Format):
                     raise ValueError(f"A line has more than {_LONGEST_LINE >> 20} MiB")
                 if not offset and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                     raise OnwardError(f"{file.shown} is in UTF-16. Save it as UTF-8.")
-                if record := (line if offset else line.removeprefix(codecs.BOM_UTF8)).strip():
+                record = (line if offset else line.removeprefix(codecs.BOM_UTF8)).strip()
+                if not offset and record in (b"[", b"{"):
+                    raise OnwardError(
+                        f"{file.shown} is one JSON document, and not one to a line. Give `read=`, "
+                        "such as `lambda path: json.load(open(path))`."
+                    )
+                if record:
                     yield record, len(record), offset
                 offset += len(line)
 

@@ -32,6 +32,7 @@ class Pass(NamedTuple):
     lanes: int
     seed: int
     shuffle: bool
+    in_order: bool = False  # Whether the lanes, one after another, are to give the files' order.
 
 
 class Pointer(NamedTuple):
@@ -59,6 +60,10 @@ class Lanes:
         sizes = np.array([file.size for file in files[: of.files]], np.int64)
         weights = 1 + sizes // LARGE
         self._parts = -(-weights * min(of.lanes, _FEWEST_PIECES) // weights.sum())
+        for number in np.flatnonzero(self._parts > 1).tolist() if of.in_order else ():
+            self._parts[number] = (
+                self._parts[number] if formats[number].range_bytes(files[number]) else 1
+            )
         for number in np.flatnonzero(weights > 1).tolist() if of.lanes > 1 else ():
             if size := formats[number].range_bytes(files[number]):
                 self._parts[number] = max(self._parts[number], 1 + sizes[number] // size)

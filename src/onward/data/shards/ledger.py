@@ -4,15 +4,8 @@ import collections
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onward.data.shards.chunks import Chunk
-from onward.data.shards.lanes import Pass, Pointer
-
-
-class Mark(NamedTuple):
-    """A lane's next sample, or its next token."""
-
-    pointer: Pointer = Pointer()
-    used: int = 0  # The units of that chunk that come before it.
+from onward.data.shards.chunks import Chunk, Mark
+from onward.data.shards.lanes import Pass
 
 
 class Position(NamedTuple):
@@ -32,11 +25,13 @@ class Ledger:
         mark: The next unit.
         number: That of the chunk at `mark`.
         ready: The units in the known chunks, from `mark` on.
+        used: The units that were used since this ledger was made.
         stop: The lane's end or an error, once one of them is known to follow those chunks.
     """
 
     def __init__(self, mark: Mark) -> None:
         self.mark, self.number, self.ready = mark, 0, -mark.used
+        self.used = 0
         self.stop: Chunk | None = None
         self._chunks: collections.deque[Chunk] = collections.deque()
 
@@ -60,12 +55,13 @@ class Ledger:
             chunk, number, start = self._chunks[0], self.number, self.mark.used
             assert chunk.pointer is not None
             end = chunk.units if units is None else min(chunk.units, start + units)
-            count = max(0, end - start)
+            count = end - start
+            self.used += count
             self.ready, units = self.ready - count, None if units is None else units - count
             if end < chunk.units:
-                self.mark = Mark(chunk.pointer, end)
+                self.mark = Mark(chunk.pointer, end, chunk.units)
             else:
                 following = chunk.pointer._replace(chunk=chunk.pointer.chunk + 1)
-                self.mark, self.number = Mark(following, max(0, start - end)), number + 1
+                self.mark, self.number = Mark(following), number + 1
                 self._chunks.popleft()
             yield number, chunk, slice(start, end)

@@ -9,15 +9,16 @@ ranks tell each other the lengths of the chunks that they have read ahead.
 import bisect
 import enum
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from onward.backends.protocol import Array
-from onward.data.shards.chunks import Bad, Recipe
+from onward.data.shards.chunks import Bad, Mark, Recipe
 from onward.data.shards.lanes import Lanes, Pass
-from onward.data.shards.ledger import Ledger, Mark, Position
+from onward.data.shards.ledger import Ledger, Position
 from onward.data.shards.supply import DIFFERENT, Supply
 from onward.data.shards.workers import Workers
 from onward.dist import collectives, world
@@ -26,6 +27,10 @@ from onward.errors import OnwardError
 logger = logging.getLogger("onward")
 
 _STEPS_AHEAD = 8
+_OTHER_PASS = (
+    "The ranks are in different passes over `Shards`, as when one of them alone has begun a pass "
+    "to look at a batch. Call `loader.set_epoch(0)` after that."
+)
 
 
 class AtEnd(enum.Enum):
@@ -46,7 +51,12 @@ def first_position(recipe: Recipe, seed: int, shuffle: bool, epoch: int = 0) -> 
 
 
 class ShardReader:
-    """All ranks must call `take` together. After an error, it cannot be used again."""
+    """All ranks must call `take` together. After an error, it cannot be used again.
+
+    Attributes:
+        places: In a pass that is `in_order`, a key for each slot that this rank has just taken.
+            Sorting all ranks' samples by their keys gives the order of the files.
+    """
 
     def __init__(
         self,
@@ -57,21 +67,21 @@ class ShardReader:
         source: int,
         on_skip: Callable[[Bad], None],
         *,
-        alone: bool = False,
+        solo_steps: int = 0,
     ) -> None:
         """`later` has the settings of later passes. `source` is the recipe's number in `workers`.
 
-        A reader that is `alone` counts as rank 0, and talks to no other rank.
+        For its first `solo_steps`, this rank reads all lanes that they need, and talks to no other.
         """
         self._recipe, self._later, self._on_skip = recipe, later, on_skip
         self._workers, self._source = workers, source
-        self._unit, self._rank = recipe.pack or 1, 0 if alone else world.rank()
+        self._unit, self._rank = recipe.pack or 1, world.rank()
+        self.places: dict[int, tuple[int, int]] = {}
+        self._rests: dict[int, list[int]] = {}  # By lane, until a pass that is in order ends.
         self._steps, self._rest, self._skipped = position.steps, position.rest, position.skipped
         self._taken = 0  # The steps since this reader was made.
-        self._is_shared = not alone and world.is_distributed()
-        self._exchange: Callable[[Any], list[Any]] = (
-            collectives.Exchange() if self._is_shared else lambda own: [own]
-        )
+        self._solo_steps = solo_steps if world.is_distributed() else sys.maxsize
+        self._exchange = collectives.Exchange()
         self._open(
             position.of if position.marks else later._replace(epoch=position.of.epoch),
             position.marks,
@@ -91,6 +101,10 @@ class ShardReader:
         self._heirs = np.array([live[bisect.bisect_left(live, lane) % len(live)] for lane in every])
 
     @property
+    def _is_solo(self) -> bool:
+        return self._taken < self._solo_steps
+
+    @property
     def position(self) -> Position:
         ledgers = map(self._ledgers.get, range(len(self._lanes)))
         marks = tuple([ledger.mark if ledger else None for ledger in ledgers])
@@ -103,18 +117,19 @@ class ShardReader:
             This rank's samples by their slots, and the slots of all ranks that were left empty.
         """
         samples: dict[int, Any] = {}
-        empty = list(range(len(owners)))
+        empty, self.places = list(range(len(owners))), {}
         while empty:
             if len(self._rest) >= self._unit:
                 row, self._rest = self._rest[: self._unit], self._rest[self._unit :]
                 if owners[slot := empty.pop(0)] == self._rank:
                     samples[slot] = np.array(row, np.int64)
+                    self.places[slot] = len(self._lanes), -len(self._rest)
             elif self._ledgers:
                 empty = self._fill(empty, owners, samples)
             elif not self._has_given:
                 raise OnwardError(
                     f"A whole pass over {self._recipe.files[0].shown} and the other files gave no "
-                    "sample. They are empty, or `transform` drops all records."
+                    "sample. They are empty, or `transform` drops all records or fails on them."
                 )
             elif at_end is AtEnd.STOP or (at_end is AtEnd.TOP_UP and len(empty) == len(owners)):
                 break
@@ -137,6 +152,7 @@ class ShardReader:
         for slot in empty:
             by_lane.setdefault(lanes[slot], []).append(slot)
         own = {lane for lane, slots in by_lane.items() for s in slots if owners[s] == rank}
+        own = set(by_lane) if self._is_solo else own
         wanted = {lane: len(slots) * unit for lane, slots in by_lane.items()}
         self._learn(wanted, {lane: units for lane, units in wanted.items() if lane in own})
         left: list[int] = []
@@ -145,6 +161,11 @@ class ShardReader:
             content = self._use(lane, count * unit, is_own=lane in own)
             rows = content.reshape(count, unit) if self._recipe.pack and lane in own else content
             samples.update((s, x) for s, x in zip(slots, rows, strict=False) if owners[s] == rank)
+            if self._lanes.of.in_order:
+                self.places |= {
+                    s: (lane, self._ledgers[lane].used - (count - n) * unit)
+                    for n, s in enumerate(slots[:count])
+                }
             if count < len(slots):
                 self._end_lane(lane, owners[slots[count]])
                 left += slots[count:]
@@ -156,9 +177,14 @@ class ShardReader:
         if all(ledgers[lane].ready >= n or ledgers[lane].stop for lane, n in wanted.items()):
             return
         self._supply.wait_for(own)
-        for news in self._exchange(self._supply.news()):
+        own_news = self._lanes.of, self._supply.news()
+        for of, news in [own_news] if self._is_solo else self._exchange(own_news):
+            if of != self._lanes.of:
+                raise OnwardError(_OTHER_PASS)
             for lane, number, chunk in news:
-                ledgers[lane].add(number, chunk)
+                # What happens to be ready differs by rank, and the ledgers must not.
+                if not self._is_solo or (lane in wanted and ledgers[lane].ready < wanted[lane]):
+                    ledgers[lane].add(number, chunk)
         if not all(ledgers[lane].ready >= n or ledgers[lane].stop for lane, n in wanted.items()):
             raise OnwardError(DIFFERENT)
 
@@ -186,8 +212,8 @@ class ShardReader:
         if (count := len(self._skipped) + 1) > self._recipe.skip_bad:
             earlier = f" It is bad record number {count}." if count > 1 else ""
             raise OnwardError(
-                f"{bad.trace}{bad.message}{earlier} To go on without it, give `Shards` "
-                f"`skip_bad={count}` or more."
+                f"{bad.message}{earlier} To go on without it, give `Shards` "
+                f"`skip_bad={count}` or more.\n{bad.trace}".rstrip()
             )
         self._skipped += (bad.key,)
         self._on_skip(bad)
@@ -196,12 +222,15 @@ class ShardReader:
         """The rank `reader` has read the lane to its end, and tells the others its last tokens."""
         ledger = self._ledgers[lane]
         has_rest = ledger.ready > 0
-        rest = self._use(lane, None, is_own=reader == self._rank)
+        rest = self._use(lane, None, is_own=self._is_solo or reader == self._rank)
         if ledger.stop and ledger.stop.error:
             raise OnwardError(ledger.stop.error)
         if has_rest:
-            self._rest += tuple(self._exchange(rest)[reader].tolist())
+            self._rests[lane] = (rest if self._is_solo else self._exchange(rest)[reader]).tolist()
         del self._ledgers[lane]
+        # In the order of the lanes, the rows do not depend on the batch size.
+        if not (self._lanes.of.in_order and self._ledgers):
+            self._rest += tuple(token for n in sorted(self._rests) for token in self._rests.pop(n))
         self._supply.forget(lane)
         self._find_heirs()
 
@@ -211,7 +240,7 @@ class ShardReader:
         Without workers that saves no time, but it spares several ranks an exchange in each step.
         """
         count = self._workers.count
-        if not (self._ledgers and (count or (self._is_shared and self._taken > 1))):
+        if not (self._ledgers and (count or (self._taken > self._solo_steps + 1))):
             return
         steps = max(_STEPS_AHEAD, 2 * count)
         if self._taken > steps and self._taken % (_STEPS_AHEAD // 2):

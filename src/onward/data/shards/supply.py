@@ -63,7 +63,7 @@ class Supply:
             for lane in (lane for lane, count in counts.items() if count > turn):
                 number, ledger = self._lanes[lane].next + turn, self._ledgers[lane]
                 worker = (self._seats[lane] * sharing + number % sharing) % workers
-                request = Request(lane, number, ledger.mark.pointer, ledger.number)
+                request = Request(lane, number, ledger.mark, ledger.number)
                 requests.setdefault(worker, []).append(request)
         asked = []
         for worker, each in requests.items():

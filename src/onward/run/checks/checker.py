@@ -6,6 +6,7 @@ first steps, and then after any save that is due. Later findings wait for the ne
 
 import itertools
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from onward import backends
@@ -46,6 +47,7 @@ class Checker:
         untracked: UntrackedState,
         resume_checks: ResumeChecks,
         may_stop: bool,
+        steps_with_weights: Iterable[int],
     ) -> None:
         self._context, self._position, self._findings = context, context.position, context.findings
         self._attempt, self._tracked, self._untracked = attempt, tracked, untracked
@@ -61,7 +63,7 @@ class Checker:
         self._is_checked = True  # Whether the script has taken no step since the checks last ran.
         self._same_gradients = 0  # In how many of the loop's first steps.
         self._gathers = False
-        self._weights_wanted: set[int] = set()
+        self._weights_wanted = set(steps_with_weights)
         self._next_weights_at = 0.0
 
     def before_restore(self, feed: Feed, checkpoint: Checkpoint | None) -> None:
@@ -72,7 +74,7 @@ class Checker:
         if checkpoint is not None:
             self._saved = checkpoint.manifest.checks
             self._resume_checks.open(checkpoint, feed, self._dataset)
-            self._weights_wanted = set(self._resume_checks.steps_with_weights)
+            self._weights_wanted |= set(self._resume_checks.steps_with_weights)
             if not feed.is_stream:
                 self._resume_checks.reload(feed)
 

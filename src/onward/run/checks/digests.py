@@ -128,8 +128,18 @@ def rows_of_run(by_rank: list[Array]) -> Array:
     return rows
 
 
+def name_of(attempt: int) -> str:
+    return f"digests/attempt-{attempt}.bin"
+
+
 def _path(folder: Path, attempt: int) -> Path:
-    return folder / "digests" / f"attempt-{attempt}.bin"
+    return folder / name_of(attempt)
+
+
+def rows_in(content: bytes) -> Array:
+    """The whole rows in a file's content."""
+    count = len(content) // (_TYPE.itemsize * _COLUMNS)
+    return np.frombuffer(content, _TYPE, count * _COLUMNS).reshape(count, _COLUMNS)
 
 
 def append(folder: Path, attempt: int, rows: Array) -> None:
