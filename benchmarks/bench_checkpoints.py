@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import onward
 
-from timing import Timed, compare, quiet, quiet_run
+from timing import Timed, compare, quiet, quiet_run, steps_by_hand
 
 SHAPES = {"1 GiB": (64, 1 << 22), "100 MiB": (100, 1 << 18), "20,000 small tensors": (20_000, 256)}
 
@@ -39,9 +39,8 @@ def stall_of_dcp(model, stager):
 
 @contextlib.contextmanager
 def stall_of_a_run(model, optimizer=None, **settings):
-    with quiet_run(keep=1, checkpoint_every=10**9, **settings) as run:
-        run.track(model=model, **({"optimizer": optimizer} if optimizer else {}))
-        steps = run.steps(steps=1000)
+    tracked = {"model": model} | ({"optimizer": optimizer} if optimizer else {})
+    with steps_by_hand(tracked, keep=1, checkpoint_every=10**9, **settings) as (run, steps):
         with quiet():
             next(steps)
 
@@ -55,9 +54,6 @@ def stall_of_a_run(model, optimizer=None, **settings):
             return Timed(seconds)
 
         yield stall
-        run.stop()
-        with quiet():
-            next(steps, None)
 
 
 def time_the_stall():
@@ -214,12 +210,12 @@ def time_restoring():
 
 def time_steps_beside_a_write():
     model, x = make(*SHAPES["1 GiB"]), torch.rand(256, 256)
-    with quiet_run(keep=1) as run:
-        run.track(model=model)
-        steps = run.steps(steps=10**6)
+    with steps_by_hand({"model": model}, keep=1, checkpoint_every=10**9) as (run, steps):
 
         def stepping(save):
             if save:
+                for parameter in model.parameters():  # Otherwise nothing would be written.
+                    parameter.data += 1
                 run.save()
             saved = next(steps).index * save
             began = time.perf_counter()

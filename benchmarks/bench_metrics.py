@@ -12,7 +12,7 @@ from mmengine.logging import HistoryBuffer
 
 import onward
 
-from timing import compare, memory, quiet_run
+from timing import compare, memory, steps_by_hand
 
 
 def alone(values, steps):
@@ -69,8 +69,7 @@ def time_a_meter():
 
 def time_a_million_steps():
     sizes = []
-    with quiet_run() as run:
-        steps = run.steps(onward.Loader(torch.arange(1000), 10), steps=10**6)
+    with steps_by_hand({}, onward.Loader(torch.arange(1000), 10)) as (run, steps):
 
         def a_tenth():
             for _, step in zip(range(100_000), steps, strict=False):

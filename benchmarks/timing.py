@@ -84,10 +84,15 @@ def compare(
             times[name].append(_once(contender).seconds)
 
     medians = {name: statistics.median(each) for name, each in times.items()}
-    speedups = {name: float(f"{medians[name] / medians['onward']:.3g}") for name in peers}
+
+    def ratio(one, other):
+        """Within each turn, so that a drift in the machine's speed cancels."""
+        return statistics.median(a / b for a, b in zip(times[one], times[other], strict=True))
+
+    speedups = {name: float(f"{ratio(name, 'onward'):.3g}") for name in peers}
     ratios = [f"{speedup:,g}x {name}" for name, speedup in speedups.items()]
     if floor:
-        ratios.append(f"{medians['onward'] / medians['floor']:.2f} of the floor")
+        ratios.append(f"{ratio('onward', 'floor'):.2f} of the floor")
     if above:
         name = next(iter(peers))
         ours_above, theirs_above = (medians[each] - medians["floor"] for each in ("onward", name))
@@ -118,3 +123,14 @@ def quiet_run(**settings):
     finally:
         with quiet():
             run.close()
+
+
+@contextlib.contextmanager
+def steps_by_hand(tracked, loader=None, **settings):
+    """A run and its steps, to be taken with `next`. The loop is ended when the block ends."""
+    with quiet_run(**settings) as run:
+        run.track(**tracked)
+        yield run, (steps := run.steps(loader, steps=10**7))
+        run.stop()
+        with quiet():
+            next(steps, None)

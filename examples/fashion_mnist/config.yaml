@@ -10,4 +10,3 @@ model:
 
 onward:
   ignore: [data]
-  checkpoint_every: 30s

@@ -111,6 +111,17 @@ def test_hide_worker_hides_the_worker_from_the_dataset(kit, data):
         assert list(batches) == [False, True]
 
 
+def test_a_worker_can_be_held_to_one_thread(kit, data):
+    def load(_):
+        if kit.is_torch:
+            kit.lib.set_num_threads(2)
+        data.use_one_thread()
+        return kit.lib.get_num_threads() if kit.is_torch else kit.tensor([1]).sum().item()
+
+    with reading(data, load, [0]) as batches:
+        assert list(batches) == [1]
+
+
 class Seen:
     """Each sample has what `get_worker_info` and `worker_init_fn` have shown in its worker."""
 

@@ -288,3 +288,25 @@ def test_the_last_seed_outlasts_draws(kit):
     tensors = backends.named(kit.name).tensors
     kit.seed(41), kit.draw()
     assert tensors.last_seed() == 41
+
+
+def test_a_schedulers_last_step_can_be_made_again_on_a_copy_that_reaches_no_optimizer(kit):
+    training, rates = backends.named(kit.name).training, [1.0, 0.5, 0.25]
+    parameters = [kit.parameter([1.0])]
+    if kit.is_torch:
+        optimizer = kit.optimizer("SGD", parameters, 1.0)
+        scheduler = kit.lib.optim.lr_scheduler.LambdaLR(optimizer, lambda n: rates[n])
+    else:
+        scheduler = kit.lib.optimizer.lr.LambdaDecay(1.0, lambda n: rates[n])
+        optimizer = kit.optimizer("SGD", parameters, scheduler)
+    assert training.scheduler_in(optimizer) is (None if kit.is_torch else scheduler)
+
+    def rate():
+        return optimizer.param_groups[0]["lr"] if kit.is_torch else optimizer.get_lr()
+
+    optimizer.step(), scheduler.step()
+    rates[1] = 0.75
+    training.step_again(training.detached_scheduler(scheduler))
+    assert rate() == 0.5
+    training.step_again(scheduler)
+    assert (rate(), scheduler.last_epoch) == (0.75, 1)

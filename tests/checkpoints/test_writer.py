@@ -81,12 +81,12 @@ def test_a_failure_at_each_file_operation_of_a_save_loses_nothing(kill):
 def killed_in_a_save(kit, rank):
     from onward.checkpoints.folder import CheckpointFolder
 
-    def write(self, step, records, real=CheckpointFolder.write):
+    def write(self, step, records, source, real=CheckpointFolder.write):
         if step == 5:
             real(self, step, dict(list(records.items())[:1]))
             Path("saving").touch()
             time.sleep(60)
-        return real(self, step, records)
+        return real(self, step, records, source)
 
     def at_step(run, step, model):
         while step.index == 5:
@@ -111,7 +111,7 @@ def test_a_kill_of_one_rank_during_a_save_leaves_the_one_before_whole():
 def test_a_slow_write_holds_one_step_while_training_goes_on(kit, monkeypatch):
     went_on, write = threading.Event(), TensorFile.write
     monkeypatch.setattr(
-        TensorFile, "write", lambda *arguments: went_on.wait() and write(*arguments)
+        TensorFile, "write", lambda *arguments, **more: went_on.wait() and write(*arguments, **more)
     )
     with onward.start(dir="run", checkpoint_every=5) as run:
         run.track(model=(model := kit.nn.Linear(4, 4)))

@@ -81,7 +81,7 @@ def test_a_fork_with_a_cool_down_ends_as_a_run_that_planned_it(parent, step, tak
 def test_a_fork_continues_by_the_same_command_or_without_its_parent_and_is_shown(parent):
     words = "fork", parent, "--step", 7, "--name", "cool", "cool_from=7", "size=3"
     run(*words, status=75, ONWARD_STOP_AT=9)
-    run(*words, status=75, ONWARD_STOP_AT=12)
+    assert "at step 9" in run(*words, status=75, ONWARD_STOP_AT=12)
     [fork] = Path("runs").glob("cool-*")
     assert "parent at 7" in run("ls", COLUMNS=200)
     assert "forked from parent at step 7" in run("plot", fork)
@@ -115,6 +115,11 @@ def test_a_mistake_is_refused_and_makes_no_run(parent, write):
     } == {path: content for path, content in before.items() if path.name[0] != "."}
 
 
+def test_the_command_that_a_paused_fork_prints_names_the_fork(parent):
+    output = run("fork", parent, "--step", 5, "--dir", "fork", "--", "--stop-at=6", status=75)
+    assert f"To continue: ONWARD_RESUME={Path('fork').absolute()} python train.py" in output
+
+
 def test_a_run_at_a_url_can_be_forked(write, bucket):
     write("train.py", COOLING)
     train("--dir=parent", f"--mirror={bucket.url}")
@@ -129,8 +134,9 @@ import argparse, torch, onward
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--late", type=float, default=1.0)
+parser.add_argument("--output-dir", default="parent")
 args = parser.parse_args()
-with onward.start(args) as run:
+with onward.start(args, dir=args.output_dir) as run:
     model = run.parallel(torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     run.track(model=model, optimizer=optimizer)
@@ -142,15 +148,20 @@ with onward.start(args) as run:
             optimizer.step()
             optimizer.zero_grad()
             run.log(loss=loss)
+        with open(f"{args.output_dir}/epoch.txt", "w") as file:
+            file.write(f"{epoch} {args.late}")
 """
 
 
 def test_a_scripts_own_flags_can_be_changed_in_the_middle_of_an_epoch(write):
     write("train.py", OWN_ARGUMENTS)
-    Job(["train.py"], ONWARD_DIR="parent").succeed()
-    Job(["train.py", "--late=0.5"], ONWARD_DIR="planned").succeed()
+    Job(["train.py"]).succeed()
+    Job(["train.py", "--late=0.5", "--output-dir=planned"]).succeed()
+    before = content_of("parent")
+    assert "Write `-- --late 0.5`" in run("fork", "parent", "--step", 6, "late=0.5", status=1)
     assert "bit for bit" in run("fork", "parent", "--step", 6, "--dir", "fork", "--", "--late", 0.5)
     assert onward.open_run("fork").metrics == onward.open_run("planned").metrics
+    assert (content_of("parent"), Path("fork/epoch.txt").read_text()) == (before, "2 0.5")
 
 
 def test_a_rewind_deletes_nothing_and_the_mirror_and_other_machines_follow(write):

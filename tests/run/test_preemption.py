@@ -78,7 +78,8 @@ def test_the_time_limit_allows_for_the_longest_step(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: real() + clock[0])
 
     def script():
-        with onward.start(dir="run", time_limit="1h") as run:
+        # A write during a jump of this clock would count as a very long one.
+        with onward.start(dir="run", time_limit="1h", checkpoint_every=10**6) as run:
             for step in run.steps(steps=10**6):
                 clock[0] += 400 if step.every(100) else 1
 

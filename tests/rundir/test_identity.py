@@ -240,11 +240,11 @@ def test_a_notebook_can_start_again_without_closing():
 def test_a_resume_that_is_refused_leaves_the_run_as_it_was():
     def train(size, **settings):
         with onward.start({"size": size}, dir="run", **settings) as run:
-            for _ in run.steps(onward.Loader(range(9), size), steps=2):
+            for _ in run.steps(onward.Loader(range(12 - size), 2), steps=2):
                 pass
 
     train(2)
-    with pytest.raises(OnwardError, match="batch size was 2"):
+    with pytest.raises(OnwardError, match="length was 10"):
         train(3, resume=True)
     assert (onward.open_run("run").config, onward.open_run("run").status) == (
         {"size": 2},

@@ -16,7 +16,7 @@ from onward.checkpoints import manifest as manifests
 from onward.checkpoints import retention
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.cli import past as pasts
-from onward.cli.past import Past, script_words, surroundings
+from onward.cli.past import Past, surroundings
 from onward.cli.reach import Reached, reaching
 from onward.cli.rerun import python
 from onward.config import stored
@@ -25,7 +25,7 @@ from onward.config.write import flat
 from onward.errors import OnwardError
 from onward.rundir import choose, lock, remote
 from onward.rundir import metadata as run_metadata
-from onward.rundir.metadata import STOP_FILE, Branch, RunMetadata
+from onward.rundir.metadata import STOP_FILE, AttemptRecord, Branch, RunMetadata
 from onward.rundir.reader import RunReader
 from onward.rundir.remote import METRICS
 
@@ -65,10 +65,18 @@ def _take_state(
         step=branch.step,
         best=best,
         latest=latest,
-        attempts=[each.as_killed() for each in old.attempts[:attempts]],
+        attempts=_attempts(past, attempts, branch),
         findings=tuple(each for each in old.findings if each.step <= branch.step),
         branches=(*old.branches, branch),
     )
+
+
+def _attempts(past: Past, count: int, branch: Branch) -> list[AttemptRecord]:
+    """In a fork, the last of the parent's attempts ends at the branch."""
+    *earlier, last = (each.as_killed() for each in past.attempts[:count])
+    if branch.kind == "fork":
+        last = msgspec.structs.replace(last, status="paused", reason="forked", to_step=branch.step)
+    return [*earlier, last]
 
 
 def _branch(
@@ -104,10 +112,18 @@ def make_forks(
     name = read_settings({"name": name}, "the command line").get("name")
     forks = []
     for words in changes:
-        target = (folder or _default_folder(run, step, words, name)).absolute()
+        past.arguments.check(words)
+        chosen = folder or past.arguments.folder_in(words)
+        target = (chosen or _default_folder(run, step, words, name)).absolute()
         own = {"ONWARD_RESUME": str(target), "ONWARD_DIR": str(target)}
         forks.append(
-            Fork(target, [*script_words(attempt), *words], attempt.ranks, cwd, variables | own)
+            Fork(
+                target,
+                past.arguments.words(attempt, target, words),
+                attempt.ranks,
+                cwd,
+                variables | own,
+            )
         )
     if missing := [each.folder for each in forks if not _is_there(each.folder, run, step)]:
         with reaching(past, step, missing[0].parent) as reached:
@@ -173,7 +189,8 @@ def rewind(folder: Path, step: int, skip: int) -> None:
     folder = folder.resolve()
     if remote.is_mirror(folder):
         raise OnwardError(f"{folder} is a mirror's copy. Rewind the run itself, or fork this one.")
-    RunReader(folder)  # Taking the lock would make a folder that is not there.
+    if RunReader(folder).status == "running":
+        raise OnwardError(f"{folder} is live. Pause it first, with `onward stop`.")
     held = lock.Lock(folder)
     try:
         past = Past(run := RunReader(folder))
@@ -181,6 +198,8 @@ def rewind(folder: Path, step: int, skip: int) -> None:
             loop = reached.checkpoint.manifest.loops[-1] if reached.checkpoint else None
             if skip and loop and loop.end is None and not (loop.data or loop.epochs):
                 raise OnwardError("The loop has no loader, so there is no data to skip.")
+            if skip and loop and loop.epochs:
+                print("Within `run.epochs`, the skip ends before the last batch of its pass.")
             aside = choose.aside_name(folder)
             draft = _rewound(past, reached, _branch("rewind", run, step, aside.name, skip))
             held.check()

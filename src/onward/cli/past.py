@@ -12,11 +12,12 @@ from onward.checkpoints import manifest as manifests
 from onward.checkpoints import retention
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.manifest import Manifest
+from onward.cli.script_arguments import ScriptArguments
 from onward.config import stored
 from onward.errors import CheckpointError
 from onward.run.checks import digests
 from onward.run.checks.digests import STEP
-from onward.rundir.metadata import AttemptRecord, RunMetadata, continuation
+from onward.rundir.metadata import AttemptRecord, RunMetadata
 from onward.rundir.reader import RunReader
 from onward.rundir.remote import METRICS
 from onward.rundir.sources import checkpoint_at
@@ -29,6 +30,7 @@ class Past:
         self.run, self.attempts = run, run.metadata.attempts
         numbers = range(1, len(self.attempts) + 1)
         self._digests = {n: digests.rows_in(run.read(digests.name_of(n))) for n in numbers}
+        self.arguments = ScriptArguments(run)
         self._trained = [n for n in numbers if self._has_trained(n)] or [1]
 
     def _has_trained(self, number: int) -> bool:
@@ -134,14 +136,6 @@ def link_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
         except OSError:  # It is on another disk, or its run has deleted it since it was opened.
             (target / file).write_bytes(checkpoint.content_of(file))
     (target / manifests.NAME).write_text(manifests.encode(checkpoint.manifest))
-
-
-def script_words(attempt: AttemptRecord) -> list[str]:
-    """The script and its arguments. The script must find the hidden secrets elsewhere."""
-    command = attempt.command
-    words = continuation(command[4:] if command[0] == "onward" else command[1:])
-    hidden = {at - (word == "???") for at, word in enumerate(words) if "???" in word}
-    return [word for at, word in enumerate(words) if at not in hidden and "???" not in word]
 
 
 def surroundings(attempt: AttemptRecord) -> tuple[str, dict[str, str]]:

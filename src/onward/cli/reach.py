@@ -10,7 +10,7 @@ import numpy as np
 from onward.backends.protocol import Array
 from onward.checkpoints import manifest as manifests
 from onward.checkpoints.checkpoint import Checkpoint
-from onward.cli.past import Past, script_words, surroundings
+from onward.cli.past import Past, surroundings
 from onward.cli.rerun import rerun, scratch_folder
 from onward.errors import OnwardError, listed
 from onward.run.checks.digests import BATCH, CONDITIONS, LOSS, SAMPLES, STEP, WEIGHTS
@@ -52,7 +52,9 @@ def reaching(past: Past, step: int, beside: Path) -> Iterator[Reached]:
 
 def _train(past: Past, folder: Path, start: int, end: int) -> None:
     """Each stretch of steps is taken with the config, the command and the ranks that it had."""
-    print(f"Step {end} has no checkpoint. Training to it from step {start}.", flush=True)
+    print(
+        f"Step {end} has no checkpoint to go on from. Training to it from step {start}.", flush=True
+    )
     recorded, metadata = past.digests(start, end), past.run.metadata.replace(step=start)
     with_weights = recorded[recorded[:, WEIGHTS] > 0, STEP][-_MOST_WEIGHTS:].tolist()
     stretches, verdicts = past.stretches(start, end), set()
@@ -63,7 +65,7 @@ def _train(past: Past, folder: Path, start: int, end: int) -> None:
         run_metadata.write(folder, past.use_config(number, folder, metadata))
         cwd, variables = surroundings(attempt)
         rerun(
-            script_words(attempt),
+            past.arguments.words(attempt, folder),
             attempt.ranks,
             folder.parent,
             {"weights": with_weights},
@@ -84,7 +86,7 @@ def _train(past: Past, folder: Path, start: int, end: int) -> None:
 
 def _is_alike(past: Past, *numbers: int) -> bool:
     one, other = (past.attempts[number - 1] for number in numbers)
-    facts = [(script_words(x), x.environment, x.seed) for x in (one, other)]
+    facts = [(past.arguments.words(x, Path()), x.environment, x.seed) for x in (one, other)]
     return facts[0] == facts[1] and past.config(numbers[0]) == past.config(numbers[1])
 
 

@@ -5,7 +5,7 @@ import shutil
 from typing import Any
 
 from onward.checkpoints import manifest
-from onward.cli.past import Past, script_words, surroundings
+from onward.cli.past import Past, surroundings
 from onward.cli.rerun import answer, rerun, scratch_folder
 from onward.cli.views import output
 from onward.cli.views.output import shown
@@ -38,7 +38,7 @@ def replay(
         def again(stop_at: int, **probe: Any) -> Any:
             (folder / "step.json").unlink(missing_ok=True)
             rerun(
-                script_words(attempt),
+                past.arguments.words(attempt, folder / "run"),
                 ranks,
                 folder,
                 {"describe": step - 1, **probe},

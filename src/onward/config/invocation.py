@@ -51,6 +51,8 @@ class Invocation:
         if self.config is None:  # Reading a dataclass's field leaves no trace.
             return None
         names = {dotted(path) for path in self.overridden if not was_read(self.config, path)}
+        # The script may have read a value that refers to it.
+        names -= {name for name in names for _, text in self.references if f"${{{name}}}" in text}
         if in_run:
             names.discard("seed")
         if not names:

@@ -76,6 +76,11 @@ class Attempt:
         changes = [each.changes for each in self.earlier_attempts]
         return sum(map(bool, [*changes, self._claim and self._claim.changes]))
 
+    def has_changes_since(self, attempt: int) -> bool:
+        """Whether the config or the code has changed since the attempt with this number."""
+        later = (each.changes for each in self.earlier_attempts[attempt:])
+        return any(later) or bool(self._claim and self._claim.changes)
+
     def begin(self, step: int, environment: dict[str, Any], remembered: dict[str, Any]) -> None:
         """Record that this attempt starts at `step`, with these versions and this hardware.
 

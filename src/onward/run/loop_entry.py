@@ -6,6 +6,9 @@ from typing import Any
 
 import msgspec
 
+from onward import active_run
+from onward.checkpoints import new_schedule
+from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.manifest import ENDLESS, EpochPosition, LoopPlan
 from onward.data.loader import Loader, reader_of
 from onward.data.stream import Stream
@@ -158,6 +161,8 @@ def arrive(parts: Parts, feed: Feed, *, within_epoch: bool = False) -> None:
     context, checkpoint = parts.context, parts.resume.pending
     parts.checker.before_restore(feed, checkpoint)
     parts.resume.arrive()
+    if checkpoint is not None and feed.plan.end is None:
+        _follow_new_schedule(parts, checkpoint)
     if not within_epoch:
         parts.checker.after_restore(feed, checkpoint)
     # Everything that could refuse this launch has passed, so the run may now be changed.
@@ -167,6 +172,14 @@ def arrive(parts: Parts, feed: Feed, *, within_epoch: bool = False) -> None:
         context.entries.drain()  # The file already has what was logged while catching up.
         parts.reporter.open_at(checkpoint.manifest.metrics, warn_if_short=parts.probe is None)
     parts.committer.flush_outside_loop(catching_up=False)
+
+
+def _follow_new_schedule(parts: Parts, checkpoint: Checkpoint) -> None:
+    saved, backend = checkpoint.manifest.checks, parts.context.backend
+    if saved is None or backend is None or active_run.get().first_format < 2:
+        return
+    if collectives.broadcast(parts.attempt.has_changes_since(saved.attempt)):
+        new_schedule.follow(parts.tracked.objects, checkpoint, backend)
 
 
 def _pass_over_stream(parts: Parts, loader: Loader | None, skipped: LoopPlan) -> None:

@@ -66,9 +66,11 @@ def _how_to_continue(context: Context, attempt: Attempt) -> str:
     one_off = [
         name for name in ("fresh", "stop_at") if getattr(settings, name) not in (None, False)
     ]
+    named = os.environ.get("ONWARD_RESUME")  # As it is in a fork.
+    start = f"ONWARD_RESUME={shlex.quote(context.scrub(named))} " if named else ""
     if one_off and continuation(command) == command:  # They were not given as flags.
         return f"To continue, run the same command without `{'` and `'.join(one_off)}`."
-    return f"To continue: {shlex.join(continuation(command))}"
+    return f"To continue: {start}{shlex.join(continuation(command))}"
 
 
 def _saved_step(writer: CheckpointWriter) -> int:

@@ -167,18 +167,19 @@ def _has_same_data(
     if not of_dataset:  # An iterable dataset keeps its own position.
         return True
     parts = parts_of(loader.dataset)
-    known = [part.dataset is each for part, each in zip(parts, sources, strict=False)]
-    if len(known) == len(parts) and all(known) and parts[0].dataset is loader.dataset:
+    if len(sources) == 1 and sources[0] is loader.dataset:  # The script may have changed it.
         return True
-    return same_data(previous.fingerprint, of_dataset) and all(
-        (number < len(known) and known[number]) or part.is_shards or _is_seen(part)
-        for number, part in enumerate(parts)
-    )
+    earlier = [*sources, *[None] * len(parts)]
+    is_alike = same_data(previous.fingerprint, of_dataset)
+    return is_alike and all(map(_is_known, parts, earlier))
 
 
-def _is_seen(part: Part) -> bool:
-    is_plain = type(part.dataset) is range or part.kept is not None
-    return is_plain or fingerprint(part.dataset) != fingerprint([])
+def _is_known(part: Part, earlier: Any) -> bool:
+    """Whether a source is the earlier one, given that their fingerprints agree."""
+    if type(part.dataset) is range:
+        return type(earlier) is range and part.dataset == earlier
+    is_seen = part.kept is not None or fingerprint(part.dataset) != fingerprint([])
+    return part.dataset is earlier or part.is_shards or is_seen
 
 
 def _leaves_nothing_to_do(total: int, previous: LoopPlan, goes_on: bool) -> bool:

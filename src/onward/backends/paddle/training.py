@@ -1,5 +1,6 @@
 """The `Training` protocol for Paddle."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -228,6 +229,20 @@ def metric_state(layer: Any) -> dict[str, Any]:
 
 def load_metric(layer: Any, state: dict[str, Any]) -> None:
     vars(layer).update(state)
+
+
+def scheduler_in(optimizer: Any) -> Any:
+    rate = getattr(optimizer, "_learning_rate", None)
+    return rate if isinstance(rate, LRScheduler) else None
+
+
+def detached_scheduler(scheduler: Any) -> Any:
+    return copy.deepcopy(scheduler)
+
+
+def step_again(scheduler: Any) -> None:
+    scheduler.last_epoch -= 1
+    scheduler.step()
 
 
 def optimized(optimizer: Any) -> list[Tensor]:

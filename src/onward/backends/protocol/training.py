@@ -69,6 +69,15 @@ class Training(Protocol):
     def inner_optimizers(self, optimizer: Any) -> list[Any]:
         """The optimizers that this one wraps, at any depth, from the outermost."""
 
+    def scheduler_in(self, optimizer: Any) -> Any:
+        """The scheduler whose state is part of the optimizer's, or None."""
+
+    def detached_scheduler(self, scheduler: Any) -> Any:
+        """A copy of a scheduler, whose steps reach no real optimizer."""
+
+    def step_again(self, scheduler: Any) -> None:
+        """Move a scheduler's count back by one, and step it. Its rate is not moved back."""
+
     def optimized(self, optimizer: Any) -> list[Tensor]:
         """The parameters of all the optimizer's groups, in order."""
 

@@ -1,5 +1,9 @@
 """The `Training` protocol for PyTorch."""
 
+import bisect
+import copy
+import types
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -132,6 +136,34 @@ def load_metric(layer: nn.Module, state: dict[str, Any]) -> None:
 
 def inner_optimizers(optimizer: Any) -> list[Any]:
     return optimizers.inner(optimizer)
+
+
+def scheduler_in(optimizer: Any) -> None:
+    return None
+
+
+def detached_scheduler(scheduler: Any) -> Any:
+    optimizer = scheduler.optimizer
+    groups = [{k: x for k, x in each.items() if k != "params"} for each in optimizer.param_groups]
+    stand_in = types.SimpleNamespace(param_groups=copy.deepcopy(groups), step=None)
+    return copy.deepcopy(scheduler, {id(optimizer): stand_in})
+
+
+def step_again(scheduler: Any) -> None:
+    _count_back(scheduler)
+    with warnings.catch_warnings(action="ignore"):  # They are about the order of the calls.
+        scheduler.step()
+
+
+def _count_back(scheduler: Any) -> None:
+    inner = getattr(scheduler, "_schedulers", [])
+    if hasattr(scheduler, "_milestones"):  # Of a sequence, only one is stepped.
+        active = bisect.bisect(scheduler._milestones, scheduler.last_epoch)
+        inner = inner[active : active + 1]
+    for each in inner:
+        _count_back(each)
+    for name in vars(scheduler).keys() & {"last_epoch", "_step_count"}:
+        vars(scheduler)[name] -= 1
 
 
 def optimized(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -52,9 +52,24 @@ class Untracked(NamedTuple):
     value: Any
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_named_like_timer(name: str) -> bool:
+    return bool(_TIMER.search(name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_named_like_meter(name: str) -> bool:
+    return bool(_METER.search(name) and not _RECORD.search(name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_class_of_meter(names: str) -> bool:
+    return bool(_METER_CLASS.search(names))
+
+
 def is_timer(name: str, value: Any = None) -> bool:
     clocks = (time.time(), time.monotonic(), time.perf_counter()) if type(value) is float else ()
-    return bool(_TIMER.search(name)) or any(1e3 < value <= now < value + 1e6 for now in clocks)
+    return _is_named_like_timer(name) or any(1e3 < value <= now < value + 1e6 for now in clocks)
 
 
 class Survey:
@@ -65,7 +80,11 @@ class Survey:
         coverage.add_whole(streams)  # A resume reads them again, or restores their own state.
         self._signatures: dict[tuple[str, str], Hashable] = {}
         self.variables = variables.variables(self._frames, self._members_of)
-        self._loaders = [each for each in self.variables if _is_loader(each.value)]
+        self._loaders = [
+            each
+            for each in self.variables
+            if type(each.value) not in _STATELESS and _is_loader(each.value)
+        ]
         for _, loader in self._loaders:  # These are seeded for each batch, or only order samples.
             owners = reader_of(loader).users_objects if is_a(loader, Loader) else [loader]
             coverage.add_whole(own_generators.generators_in(owners))
@@ -240,7 +259,7 @@ class Survey:
 
 
 def _is_meter_object(value: Any) -> bool:
-    if not _METER_CLASS.search(_class_names(value)):
+    if not _is_class_of_meter(_class_names(value)):
         return False
     return plain_kind(value) != "model" or not weights_of(value)
 
@@ -256,7 +275,7 @@ def _names_in(kind: type) -> str:
 
 
 def is_meter(name: str, value: Any = None) -> bool:
-    return is_timer(name, value) or bool(_METER.search(name) and not _RECORD.search(name))
+    return is_timer(name, value) or _is_named_like_meter(name)
 
 
 def _is_loader(value: Any) -> bool:

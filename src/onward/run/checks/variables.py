@@ -1,13 +1,12 @@
 """A script's variables, by names such as `trainer.optimizer` or `rngs[0]`."""
 
-import collections
 import dis
 import functools
 import inspect
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -32,12 +31,8 @@ def variables(frames: list[FrameType], members_of: Callable[[Any], Members]) -> 
     `members_of` says what to go on to from an object, each with the text to add to its name.
     """
     namespaces = [*map(_locals, frames), *(frame.f_globals for frame in frames)]
-    roots = collections.ChainMap(*namespaces)
-    level = [
-        Variable(k, v)
-        for k, v in roots.items()
-        if not _SHELL_NAMES.fullmatch(str(k)) and not is_proxy(v)
-    ]
+    roots = {name: value for each in reversed(namespaces) for name, value in each.items()}
+    level = [Variable(k, v) for k, v in roots.items() if not _is_shells(k) and not is_proxy(v)]
     found, opened = list(level), set(map(id, namespaces))
     for _ in range(_DEPTH):
         holders, level = level, []
@@ -52,6 +47,11 @@ def variables(frames: list[FrameType], members_of: Callable[[Any], Members]) -> 
                 ]
         found += level
     return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_shells(name: Hashable) -> bool:
+    return bool(_SHELL_NAMES.fullmatch(str(name)))
 
 
 def _locals(frame: FrameType) -> dict[str, Any]:
