@@ -107,7 +107,7 @@ def time_a_step():
         "The median step on `run.batches`, with 128 augmented samples",
         functools.partial(median_step, with_onward, dataset),
         {peer: functools.partial(median_step, each, dataset) for peer, each in PEERS.items()},
-        turns=61,
+        turns=41,
     )
 
 

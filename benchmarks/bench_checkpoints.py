@@ -97,7 +97,7 @@ def time_saves_with_adam():
 
     def compute():
         update()
-        for _ in range(500):
+        for _ in range(100):
             x @ x
 
     @torch.no_grad()
@@ -113,13 +113,13 @@ def time_saves_with_adam():
     def ours():
         with onward.start(dir="whole", fresh=True, checkpoint_every=3, keep=1) as run:
             run.track(model=model, optimizer=optimizer)
-            for _ in run.steps(steps=12):
+            for _ in run.steps(steps=9):
                 compute()
         shutil.rmtree("whole")
 
     def with_dcp():
         stager, writing = DefaultStager(StagingOptions(False, True, True, False)), None
-        for step in range(1, 13):
+        for step in range(1, 10):
             if writing is not None:  # The update would otherwise change what is being copied.
                 writing.staging_completion.result()
             compute()
@@ -136,10 +136,10 @@ def time_saves_with_adam():
         stager.close()
 
     def no_saves():
-        for _ in range(12):
+        for _ in range(9):
             compute()
 
-    title = "A whole run of 12 steps, with 4 saves of that 1 GiB"
+    title = "A whole run of 9 steps, with 3 saves of that 1 GiB"
     compare(title, ours, {"dcp.async_save": with_dcp}, no_saves, turns=3, above=True)
 
 

@@ -58,7 +58,7 @@ def ids_of(records):
 
 
 @functools.cache
-def jsonl(kind, files=32, each=1000):
+def jsonl(kind, files, each=1000):
     (folder := Path(f"{kind}-{files}")).mkdir()
     records = [{"text": text} for text in documents()]
     if kind == "tokens":
@@ -126,7 +126,7 @@ def with_zephon(folder, kind, runner, steps):
 def time_packing():
     tokenizer()
     for kind, transform, steps in (("text", tokenize, 600), ("tokens", ids_of, 1200)):
-        folder = jsonl(kind)
+        folder = jsonl(kind, 32)
         loader = functools.partial(our_loader, folder, transform)
         peers = {
             f"Zephon, {runner}": functools.partial(with_zephon, folder, kind, runner, steps)
@@ -212,7 +212,7 @@ def pictures(records):
 
 def time_tar():
     Path("tar").mkdir()
-    rng, size, steps, jpegs = np.random.default_rng(0), 32, 200, []
+    rng, size, steps, jpegs = np.random.default_rng(0), 32, 150, []
     for _ in range(64):
         noise = Image.fromarray(rng.integers(256, size=(94, 125, 3), dtype=np.uint8))
         noise.resize((500, 375), Image.BICUBIC).save(jpeg := io.BytesIO(), "JPEG", quality=85)

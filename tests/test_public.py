@@ -37,7 +37,7 @@ Step.sum(self, fn)
 Loader(dataset, batch_size, *, micro_batch_size=None, shuffle=True, drop_last=False, seed=None, \
 num_workers=0, collate_fn=None, order=None, weights=None, sharded=False)
 Mix(datasets, weights)
-Shards(files, *, read=None, transform=None, pack=None, lanes=64, skip_bad=0)
+Shards(files, *, read=None, transform=None, pack=None, lanes=32, skip_bad=0)
 cycle(loader)
 pad(tensors, multiple_of=1, value=0, dims=None)
 Padded(values, is_padding, sizes)

@@ -56,7 +56,7 @@ class Shards:
         read: Callable[[str], Iterable[Any]] | None = None,
         transform: Callable[[list[Any]], Iterable[Any]] | None = None,
         pack: int | None = None,
-        lanes: int = 64,
+        lanes: int = 32,
         skip_bad: int = 0,
     ) -> None:
         for name, function in (("read", read), ("transform", transform)):

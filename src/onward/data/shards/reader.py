@@ -26,7 +26,7 @@ from onward.errors import OnwardError
 
 logger = logging.getLogger("onward")
 
-_STEPS_AHEAD = 8
+_STEPS_AHEAD, _STEPS_AHEAD_OF_ROWS = 8, 32  # Rows of tokens take little memory.
 _OTHER_PASS = (
     "The ranks are in different passes over `Shards`, as when one of them alone has begun a pass "
     "to look at a batch. Call `loader.set_epoch(0)` after that."
@@ -242,7 +242,9 @@ class ShardReader:
         count = self._workers.count
         if not (self._ledgers and (count or (self._taken > self._solo_steps + 1))):
             return
-        steps = max(_STEPS_AHEAD, 2 * count)
+        steps = max(
+            _STEPS_AHEAD_OF_ROWS if self._recipe.pack and count else _STEPS_AHEAD, 2 * count
+        )
         if self._taken > steps and self._taken % (_STEPS_AHEAD // 2):
             return  # Fewer and larger jobs cost less.
         lanes = self._lanes_of(len(owners), min(steps, self._taken))

@@ -65,6 +65,7 @@ class Checker:
         self._gathers = False
         self._weights_wanted = set(steps_with_weights)
         self._next_weights_at = 0.0
+        self._fit_was_seen: int | None = None  # At the sync point after this step.
 
     def before_restore(self, feed: Feed, checkpoint: Checkpoint | None) -> None:
         """A loop is planned. Reading a batch again comes first, as that may disturb the state."""
@@ -161,7 +162,8 @@ class Checker:
         assert self._dataset is not None
         taken, self._is_checked = self._position.step - self._loop_start, True
         self._untracked.look(survey, is_first=taken <= 1, search_heap=may_stop and taken == 1)
-        self._fit.look(self._untracked.ignored, is_early=may_stop)
+        if is_early or self._fit_was_seen != self._position.step:
+            self._fit.look(self._untracked.ignored, is_early=may_stop)
         if not is_early or taken == FIRST_STEPS:
             self._dataset.look()
         ranks.compare_weights(self._context, self._tracked.objects)
@@ -180,6 +182,7 @@ class Checker:
             self._note_weights()
             if not self._is_checked:
                 self._fit.look(self._untracked.ignored, is_early=False)
+                self._fit_was_seen = position.step
             self._next_weights_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
         elif has_trained and not self._context.recorder.has_losses:
             self._note_weights()  # After a plain `backward`, only they show the computation.
