@@ -13,7 +13,7 @@ import onward
 from onward import Loader, Mix, OnwardError, Shards, dist
 
 import corpus
-from processes import command, launch
+from processes import Job, command, launch
 
 
 def rows_seen(patterns, workers=0, kill_at=None, steps=14, **settings):
@@ -213,3 +213,18 @@ def test_an_evaluation_collects_in_the_files_order_whatever_the_batch_size(count
         rows, other = (collected(size, transform=corpus.tokens, pack=11) for size in (3, 8))
     assert rows == other
     assert len(rows) == sum(len(corpus.tokens_of(n)) for n in range(sum(counts))) // 11
+
+
+def test_a_step_of_shards_can_be_replayed_from_a_checkpoint(write):
+    script = """
+import corpus, onward
+with onward.start(dir="run", checkpoint_every=2) as run:
+    shards = onward.Shards("data/*", transform=corpus.numbers)
+    for step in run.steps(onward.Loader(shards, 4), steps=5):
+        run.log(total=step.sum(sum))
+"""
+    corpus.write([20, 20])
+    Job([write("train.py", script)], framework="none").succeed()
+    done = command("replay", "run", "--step", 4, "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["values"]["total"] == onward.open_run("run").metrics[3]["total"]

@@ -115,10 +115,12 @@ def test_a_paused_run_is_found_although_more_of_its_config_now_counts_as_secret(
     assert "already finished" in Job(["train.py"], 1, "none").succeed().output
 
 
-def test_a_run_of_format_2_continues_from_within_an_epoch():
-    shutil.copytree(FIXTURES / "format-2-epochs", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize(("name", "framework"), [("epochs", "torch"), ("shards", "none")])
+def test_a_run_of_format_2_continues(name, framework):
+    """One was paused within an epoch. The other has `Shards`, a batch ramp and shared files."""
+    shutil.copytree(FIXTURES / f"format-2-{name}", ".", dirs_exist_ok=True)
     [folder] = Path("runs").iterdir()
-    assert "at step 5" in Job(["train.py"]).succeed().output
+    assert "at step 5" in Job(["train.py"], 1, framework).succeed().output
     assert (folder / "metrics.jsonl").read_text() == Path("unbroken.jsonl").read_text()
 
 

@@ -154,7 +154,7 @@ def _make_fork(past: Past, reached: Reached, step: int, target: Path) -> None:
     run, number = past.run, past.attempt_of(step)
     draft = reached.folder.with_name(uuid.uuid4().hex)
     metadata = _take_state(past, reached, draft, number, _branch("fork", run, step, run.name))
-    for name in (*run.files("code"), *run.files("data")):
+    for name in (*run.files("code"), *past.file_lists()):
         later = re.search(r"\.until-attempt-(\d+)", name)
         if not (later and int(later[1]) >= number):
             pasts.write(draft / name, run.read(name))

@@ -1,5 +1,6 @@
 """A stored run's past: which attempt took each step, and a copy of the run as it was then."""
 
+import fnmatch
 import os
 import re
 import shutil
@@ -81,12 +82,16 @@ class Past:
         references = self.run.metadata.references if is_latest else []
         return metadata.replace(parsed=self.attempts[number - 1].parsed, references=references)
 
+    def file_lists(self) -> list[str]:
+        """Those of the run's `Shards`. The script may keep data of its own beside them."""
+        return fnmatch.filter(self.run.files("data"), "data/files-*.json")
+
     def copy_start(self, folder: Path, step: int) -> Manifest | None:
         """Copy the last checkpoint up to `step` that can be resumed, with all that it needs.
 
         Returns its manifest, or None if the run has to begin again.
         """
-        for name in self.run.files("data"):
+        for name in self.file_lists():
             write(folder / name, self.run.read(name))
         (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
         kept = self.run.checkpoints
