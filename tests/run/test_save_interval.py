@@ -55,8 +55,7 @@ def test_frequent_saves_replace_each_other_and_stay_out_of_the_mirror(always_due
         minutes[0] += 1
         seen.append(onward.open_run("run").checkpoints)
         if step.index == 45:
-            wait_for(lambda: onward.open_run("mirror/run").checkpoints[-1:] == [40])
-            assert onward.open_run("mirror/run").checkpoints == [20, 30, 40]
+            wait_for(lambda: onward.open_run("mirror/run").checkpoints == [20, 30, 40])
 
     train(47, at_step, mirror="mirror")
     assert (seen[5], seen[14], seen[45]) == ([3, 4, 5], [10, 13, 14], [20, 30, 40, 45])

@@ -154,7 +154,7 @@ class Trial:
             return False
         done = command("rewind", self.disk / "run", "--step", int(self.rng.choice(whole).name[5:]))
         assert done.returncode == 0, done.stderr
-        self.kill(until_steps=3)
+        self.kill(signal.SIGTERM, until_steps=3)  # The mirror then has the rewound run.
         return True
 
     def deal(self, fault):

@@ -1,5 +1,6 @@
 """The command line with which a stored run's script is run again, in another folder."""
 
+import itertools
 import json
 import os
 import re
@@ -54,7 +55,7 @@ class ScriptArguments:
     def folder_in(self, words: Sequence[str]) -> Path | None:
         """The folder that these further arguments give to such a key, if they do."""
         starts = set(map(self._start_of_override, self._keys))
-        for word, following in zip(words, [*words[1:], ""], strict=True):
+        for word, following in itertools.pairwise([*words, ""]):
             start, equals, value = word.partition("=")
             if start in starts:
                 return Path(self._run.metadata.attempts[-1].cwd, value if equals else following)
