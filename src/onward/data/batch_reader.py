@@ -36,6 +36,7 @@ class BatchReader:
         stream: What reads an iterable dataset or `Shards`. None if the dataset has indices.
         samples: The length of the dataset, or 0 for a stream.
         rules: The batch size and the weights of each step.
+        has_own_order: Whether a function of the user's chooses the indices, and their number.
         order: Chooses each step's indices. A stream has no such attribute.
     """
 
@@ -53,7 +54,7 @@ class BatchReader:
         weights: Any,
         sharded: bool,
     ) -> None:
-        self.shuffle, self._seed = shuffle, seed
+        self.shuffle, self._seed, self.has_own_order = shuffle, seed, order is not None
         self.num_workers, self._dataset = num_workers, dataset
         # For each use, where its last pass ended and the batches that follow. They stay open, so
         # that workers read ahead into the next pass, unless the script changes the dataset.

@@ -12,7 +12,6 @@ import xxhash
 from onward import active_run
 from onward.backends.protocol import Array
 from onward.checkpoints.manifest import ENDLESS, LoopPlan
-from onward.data import orders
 from onward.data.changes import DatasetWatch
 from onward.data.loader import Loader, reader_of
 from onward.data.source import Job, without_count
@@ -70,7 +69,7 @@ class Feed:
             None if loader is None else data_plan.timeline_of(loader, plan, first, self._skips)
         )
         self.layouts = Layouts(context, loader, plan, first)
-        self._has_own_order = isinstance(getattr(reader, "order", None), orders.Custom)
+        self._has_own_order = reader is not None and reader.has_own_order
         sizes_vary = self._has_own_order or (loader is not None and callable(loader.batch_size))
         self.fixed_layout = None if sizes_vary else self.layouts.planned
         self.progress = Progress(label, first, None if plan.total == ENDLESS else plan.total)

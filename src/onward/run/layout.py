@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from onward.checkpoints.manifest import LoopPlan
-from onward.data import orders, split
+from onward.data import split
 from onward.data.loader import Loader, reader_of
 from onward.dist import world
 from onward.errors import OnwardError
@@ -33,6 +33,7 @@ class Layouts:
 
     def __init__(self, context: Context, loader: Loader | None, plan: LoopPlan, first: int) -> None:
         self._context, self._loader = context, loader
+        self._has_own_order = loader is not None and reader_of(loader).has_own_order
         self._rank, self._ranks = world.rank(), world.world_size()
         self.planned = self._made(plan.micro_batches)
         self._known = {self.planned.batch_size: self.planned}
@@ -45,11 +46,7 @@ class Layouts:
                 self.foreseen.append(self.of_size(size))
 
     def of_size(self, size: int) -> Layout:
-        if (
-            size < self._ranks
-            and self._loader is not None
-            and isinstance(getattr(reader_of(self._loader), "order", None), orders.Custom)
-        ):
+        if size < self._ranks and self._has_own_order:
             return self._with_idle_ranks(size)
         if (layout := self._known.get(size)) is None:
             before, exact = self.planned.sizes, self._context.exact
