@@ -84,19 +84,28 @@ def test_the_machines_gpus_are_hidden_from_all_tests_but_these(given):
     assert seen.split() == ["''", "''", repr(given.get("CUDA_VISIBLE_DEVICES"))]
 
 
-def train(ranks, *words, status=0):
-    launcher = [sys.executable, "-m", "onward", "run", "-n", str(ranks), "train.py"]
-    done = subprocess.run(
-        [*launcher, *words], env=environment_with_gpus(), capture_output=True, text=True
+def needs(count):
+    if gpus() < count:
+        pytest.skip(f"this needs {count} GPUs" if count > 1 else "this needs a GPU")
+
+
+def launched(script, ranks, *words, **variables):
+    launcher = [sys.executable, "-m", "onward", "run", "-n", str(ranks), script]
+    environment = environment_with_gpus() | variables
+    return subprocess.run(
+        [*launcher, *words], env=environment, capture_output=True, text=True, timeout=280
     )
+
+
+def train(ranks, *words, status=0):
+    done = launched("train.py", ranks, *words)
     assert done.returncode == status, done.stderr
     return done.stdout.split()[-1:]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_cuda_dropout_and_mixed_precision_resume_exactly_also_over_nccl(write, ranks):
-    if gpus() < ranks:
-        pytest.skip("this needs a GPU for each rank")
+    needs(ranks)
     write("train.py", SCRIPT)
     unbroken = train(1, "--dir=unbroken")
     train(ranks, "--dir=run", "--stop-at=3", "workers=2", status=75)
@@ -108,8 +117,70 @@ def test_cuda_dropout_and_mixed_precision_resume_exactly_also_over_nccl(write, r
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_nothing_waits_for_the_device_between_flushes(write, ranks):
-    if gpus() < ranks:
-        pytest.skip("this needs a GPU for each rank")
+    needs(ranks)
     write("train.py", NO_SYNC)
     train(ranks)
     assert len(onward.open_run("run").metrics) == 20
+
+
+def on_gpu(work, *words, ranks=1, **variables):
+    """With several ranks, all share the first GPU, and exchange its tensors over gloo."""
+    needs(1)
+    if ranks > 1:
+        words, variables = (*words, f"--device={','.join('0' * ranks)}"), {"GLOO": "1", **variables}
+    return launched(SUPPORT / "on_gpu.py", ranks, f"work={work}", *words, **variables)
+
+
+def bits_of(done):
+    assert done.returncode == 0, done.stderr
+    device, bits = done.stdout.split()[-2:]
+    assert device == "cuda"
+    return bits
+
+
+ON_ONE_RANK = [
+    *("convolutions", "attention", "attention in float32", "lstm", "upsampling"),
+    *("compiled", "captured", "own loop"),
+]
+
+
+@pytest.mark.parametrize(
+    ("work", "ranks"),
+    [*((work, 1) for work in ON_ONE_RANK), ("convolutions", 3), ("own loop", 3)],
+)
+def test_a_crash_changes_no_bit_with_the_default_settings(work, ranks):
+    unbroken = bits_of(on_gpu(work, "--dir=unbroken", ranks=ranks))
+    crashed = on_gpu(work, "--dir=run", ranks=ranks, KILL_AT="8")
+    assert crashed.returncode != 0
+    resumed = on_gpu(work, "--dir=run", ranks=ranks)
+    assert bits_of(resumed) == unbroken
+    assert "repeated the last attempt bit for bit" in resumed.stderr, crashed.stderr
+    assert "no deterministic kernel" not in resumed.stderr
+    assert onward.open_run("run").metrics == onward.open_run("unbroken").metrics
+
+
+def test_the_fastest_kernels_do_give_other_bits_so_that_comparison_can_fail():
+    first, second = (on_gpu("attention", f"--dir={n}", "--deterministic=false") for n in "ab")
+    assert bits_of(first) != bits_of(second)
+
+
+def test_exact_gives_the_bits_of_one_rank_on_three_that_share_the_gpu():
+    alone = bits_of(on_gpu("convolutions", "--dir=alone", "--exact"))
+    assert bits_of(on_gpu("convolutions", "--dir=three", "--exact", ranks=3)) == alone
+
+
+def test_an_operation_with_no_deterministic_kernel_is_named_or_refused():
+    done = on_gpu("no deterministic kernel", "--dir=named")
+    assert bits_of(done)
+    assert done.stderr.count("`adaptive_avg_pool2d_backward_cuda` has no deterministic") == 1
+    refused = on_gpu("no deterministic kernel", "--dir=refused", "--deterministic=strict")
+    assert refused.returncode == 1
+    assert "adaptive_avg_pool2d_backward_cuda" in refused.stderr
+
+
+def test_a_run_moves_from_the_gpu_to_the_cpu_and_back():
+    assert on_gpu("convolutions", "--dir=run", "--stop-at=3").returncode == 75
+    on_cpu = on_gpu("convolutions", "--dir=run", "--stop-at=4", "--device=cpu")
+    assert on_cpu.returncode == 75, on_cpu.stderr
+    assert bits_of(on_gpu("convolutions", "--dir=run"))
+    assert [row["step"] for row in onward.open_run("run").metrics] == list(range(1, 11))
