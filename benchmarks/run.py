@@ -19,6 +19,7 @@ GROUPS = [
     "checkpoints",
     "metrics",
     "ranks",
+    "meshes",
     "configs",
     "commands",
     "on_paddle",
@@ -40,7 +41,8 @@ def main(wanted):
     """Each group has a process of its own, with one thread. `data:epoch` picks from a group."""
     print(HEADER, flush=True)
     for each in wanted or GROUPS:
-        launcher = ["-m", "onward", "run", "-n", "2"] if each.startswith("ranks") else []
+        ranks = {"ranks": "2", "meshes": "4"}.get(each.partition(":")[0])
+        launcher = ["-m", "onward", "run", "-n", ranks] if ranks else []
         words = [sys.executable, *launcher, Path(__file__).absolute(), "--here", each]
         hidden = {} if each.startswith("gpu") else {"CUDA_VISIBLE_DEVICES": ""}
         subprocess.run(words, env={**os.environ, **hidden, "OMP_NUM_THREADS": "1"}, check=True)

@@ -36,6 +36,8 @@ class ActiveRun(NamedTuple):
     settings_by: Literal["flag", "variable", "keyword"] = "flag"
     # Keeps the run's secrets out of stored state.
     secret_names: SecretNames | None = None
+    # What `run.mesh` has made: a `Mesh` of `dist/mesh.py`. Loaders follow it.
+    mesh: Any = None
     # Closes the run, so that another can start.
     close: Callable[[], None] = lambda: None
 

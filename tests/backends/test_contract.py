@@ -14,7 +14,9 @@ from onward import backends
 from onward.backends import protocol
 
 MODULES = typing.get_type_hints(protocol.Backend)  # Such as "tensors": Tensors.
-PROTOCOLS = [*MODULES.values(), protocol.KeyValueStore, protocol.Reducer, protocol.Wrapper]
+MODULES["meshes"] = protocol.Meshes  # Paddle has None there.
+OF_OBJECTS = [protocol.KeyValueStore, protocol.Reducer, protocol.Wrapper, protocol.Subgroup]
+PROTOCOLS = [*MODULES.values(), *OF_OBJECTS]
 
 
 def methods(declared):
@@ -39,7 +41,11 @@ def assert_meets(implementation, declared):
 
 @pytest.mark.parametrize("module", MODULES)
 def test_a_backend_has_every_member_with_the_protocols_parameters(kit, module):
-    assert_meets(getattr(backends.named(kit.name), module), MODULES[module])
+    implementation = getattr(backends.named(kit.name), module)
+    if (kit.name, module) == ("paddle", "meshes"):
+        assert implementation is None
+    else:
+        assert_meets(implementation, MODULES[module])
 
 
 def test_so_have_its_store_its_reducer_and_its_wrapper(kit):
@@ -57,7 +63,7 @@ def test_numpy_has_every_member_of_tensors():
 def test_every_method_states_a_promise_and_is_called_by_these_tests(declared):
     tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
     holder = next(
-        (name for name in MODULES if MODULES[name] is declared), r"(store|reducer|wrapper)"
+        (name for name in MODULES if MODULES[name] is declared), r"(store|reducer|wrapper|subgroup)"
     )
     for name, method in methods(declared).items():
         assert method.__doc__, name

@@ -173,6 +173,7 @@ def gradients(kit):
         wrapped = wrap(model := Model(), find_unused_parameters=True)
         [wrapper] = sync.wrappers(wrapped)
         saw["wrappers"] = sync.wrappers(Model()), sync.wrappers(wrapped) == [wrapper]
+        assert wrapper.ranks() == [0, 1]
         wrapper.prepare()
         wrapped(x).backward()
         saw["prepared"] = found(model)
@@ -241,8 +242,8 @@ def shards():
         model = torch.nn.Linear(1, 3)
         model.weight.data = torch.tensor([[1.0], [2.0], [3.0]])
         fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
-        piece, offset = tensors.shard(model.weight)
-        saw["shard"] = piece.tolist(), offset
+        piece, region, _ = tensors.shard(model.weight)
+        saw["shard"] = piece.tolist(), region
         saw["sharded_like"] = tensors.sharded_like(-piece, model.weight).full_tensor().tolist()
         saw["scalar"] = tensors.scalar(model.weight.detach().sum())
         # On the CPU, FSDP is refused before torch 2.13.
@@ -256,7 +257,7 @@ def shards():
 def test_a_sharded_torch_tensor_is_taken_apart_and_put_together():
     saw = seen(shards, "torch")
     assert saw["is_sharded"] == on_both(True)
-    assert saw["shard"] == (([[1], [2]], (0, 0)), ([[3]], (2, 0)))
+    assert saw["shard"] == (([[1], [2]], (((0, 2),), ((0, 1),))), ([[3]], (((2, 1),), ((0, 1),))))
     assert saw["sharded_like"] == on_both([[-1], [-2], [-3]])
     assert saw["scalar"] == on_both(6)
 

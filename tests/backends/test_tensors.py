@@ -105,6 +105,7 @@ def test_to_numpy_and_from_numpy_share_memory(any_kit, tensors):
     x, array = any_kit.tensor([1.0, 2.0], grad=True), np.array([1.0, 2.0])
     tensors.to_numpy(x)[0] = 5
     wrapped = tensors.from_numpy(array)
+    assert np.shares_memory(tensors.to_numpy(tensors.wrap(array)), array)
     array[0] = 5
     assert any_kit.array(x).tolist() == any_kit.array(wrapped).tolist() == [5, 2]
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onward
-from onward.checkpoints import folder, manifest, sharing
+from onward.checkpoints import folder, manifest, sharing, verification
 from onward.checkpoints.tensor_file import TensorFile
 from onward.rundir.sources import checkpoint_at
 from onward.storage import Location
@@ -108,7 +108,9 @@ def test_one_damaged_file_never_costs_all_checkpoints_and_is_not_passed_on(timed
     assert any(path.name.startswith("shared-") for path in files.values())
     for path in files.values():
         flip_a_byte(path, path.stat().st_size // 4)
-        assert folder.CheckpointFolder(Path("run/checkpoints")).newest_whole(set_aside=False)
+        assert verification.newest_whole(folder.CheckpointFolder(Path("run/checkpoints")).paths())[
+            0
+        ]
         flip_a_byte(path, path.stat().st_size // 4)
     damaged = max(Path("run/checkpoints/step-00000005").glob("shared-*"), key=os.path.getsize)
     flip_a_byte(damaged, MIB)

@@ -184,3 +184,22 @@ def test_a_run_moves_from_the_gpu_to_the_cpu_and_back():
     assert on_cpu.returncode == 75, on_cpu.stderr
     assert bits_of(on_gpu("convolutions", "--dir=run"))
     assert [row["step"] for row in onward.open_run("run").metrics] == list(range(1, 11))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "train('fsdp+tp', meta=True, dropout=0.2)",
+        "train('tp+sp', dropout=0.2)",
+        "pipeline(norm=True, dropout=0.2)",
+    ],
+)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_model_on_a_mesh_resumes_to_the_same_bits_over_nccl(write, call, ranks):
+    needs(ranks)
+    bits = "hashlib.sha256(b''.join(x.tobytes() for x in weights.values())).hexdigest()"
+    lines = ["import hashlib, onward, plans", "onward.parse_args({})", f"weights = plans.{call}[0]"]
+    write("train.py", "\n".join([*lines, f"onward.dist.print({bits})"]))
+    unbroken = train(ranks, "--dir=unbroken")
+    train(ranks, "--dir=run", "--stop-at=2", status=75)
+    assert train(ranks, "--dir=run") == unbroken

@@ -143,6 +143,13 @@ def wait_for_writer():
             thread.join()
 
 
+def die():
+    """As in a crash, but with the last checkpoint written."""
+    wait_for_writer()
+    onward.dist.barrier()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def train(
     kit,
     *,

@@ -41,7 +41,9 @@ def preload(framework):
     hide(*{"torch", "paddle"} - {framework} if framework != "both" else ())
     if framework == "torch":
         import torch._dynamo
-        import torch.distributed.fsdp  # noqa: F401
+        import torch.distributed.fsdp
+        import torch.distributed.pipelining
+        import torch.distributed.tensor.parallel  # noqa: F401
     elif framework == "paddle":
         with warnings.catch_warnings(action="ignore"):
             import paddle  # noqa: F401

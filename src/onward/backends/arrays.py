@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onward.backends.protocol import Array
+from onward.backends.protocol import Array, Terms
 from onward.errors import OnwardError
 
 NAME = "numpy"
@@ -57,7 +57,7 @@ def shard(x: Array) -> None:
     return None
 
 
-def sharded_like(piece: Array, like: Array) -> Array:
+def sharded_like(piece: Array, like: Array, terms: Terms = ()) -> Array:
     return piece
 
 
@@ -72,6 +72,9 @@ def from_numpy(array: Array, dtype: str | None = None) -> Array:
     if dtype in CARRIERS:
         raise OnwardError(f"NumPy has no {dtype}. Import the framework that saved this first.")
     return array
+
+
+wrap: Callable[[Array], Any] = from_numpy
 
 
 def cast(x: Array, dtype: str) -> Array:

@@ -56,6 +56,16 @@ def choose_gloo_interface(address: str) -> None:
     """
     if os.environ.get(GLOO_INTERFACE) or is_loopback(address) or not hostname_is_loopback():
         return
+    _give_gloo(address)
+
+
+def keep_gloo_on_loopback() -> None:
+    """For a group that has no rank on another machine."""
+    if not os.environ.get(GLOO_INTERFACE):
+        _give_gloo(LOOPBACK)
+
+
+def _give_gloo(address: str) -> None:
     wanted = ipaddress.ip_address(address).packed
     if name := next((name for name, packed in _interfaces() if packed == wanted), None):
         os.environ[GLOO_INTERFACE] = name

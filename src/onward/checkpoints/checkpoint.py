@@ -5,13 +5,14 @@ here takes an object's name, it also takes what `extras_name` and `scored_name` 
 """
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from onward.checkpoints import extents
 from onward.checkpoints import manifest as manifests
-from onward.checkpoints.manifest import Manifest
+from onward.checkpoints.manifest import Manifest, Stages
 from onward.checkpoints.tensor_file import TensorFile
 from onward.errors import DamageError
 
@@ -36,6 +37,23 @@ def scored_name(name: str) -> str:
 def final_name(name: str) -> str:
     """The name under which an object is saved as it was after the last step. See `final.py`."""
     return f"{name}.final"
+
+
+def rank_of(file: str) -> int:
+    return int(file.partition(".rank-")[2].partition(".")[0] or 0)
+
+
+class _Files(Sequence[TensorFile]):
+    """A file, and others that are opened once anything but the first is asked for."""
+
+    def __init__(self, first: TensorFile, others: Callable[[], list[TensorFile]]) -> None:
+        self._first, self._others = first, functools.cache(others)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._first if index == 0 else [self._first, *self._others()][index]
+
+    def __len__(self) -> int:
+        return 1 + len(self._others())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,9 +137,14 @@ class Checkpoint:
         return content
 
     def shared_by(self, file: str) -> list[str]:
-        """The shared files that a state file refers to."""
-        every = extents.extents_in(self.content_of(file)).values()
-        return sorted({extent.file for pieces in every for extent in pieces} - {""})
+        """The files that a state file refers to: other ranks', and shared ones."""
+        holders = set(self.read(file, verify=False).replicas.values())
+        every = (
+            x
+            for each in (file, *holders)
+            for x in extents.extents_in(self.content_of(each)).values()
+        )
+        return sorted(holders | {extent.file for pieces in every for extent in pieces} - {""})
 
     def read(self, file: str, *, verify: bool = True) -> TensorFile:
         path, expected = self.path / file, self.manifest.files[file]
@@ -130,21 +153,38 @@ class Checkpoint:
             raise DamageError(f"{path} is not the file that was saved: its checksum differs.")
         return content
 
-    def files_of(self, name: str, rank: int = 0, *, verify: bool = True) -> list[TensorFile]:
-        """What one rank needs to restore an object: one file, or all ranks' if it is sharded."""
-        local = self.file_of(name, rank)
+    def stages_of(self, name: str) -> Stages:
+        """A file's name, such as that of scored weights, stands for its object."""
+        stages = (self.manifest.stages or {}).get(name.partition(".")[0])
+        return stages or Stages([0] * self.manifest.ranks, [[]])
+
+    def files_of(self, name: str, rank: int = 0, *, verify: bool = True) -> Sequence[TensorFile]:
+        """A rank's file of an object and, if that is sharded, the others of the rank's stage.
+
+        Without `verify`, those others are opened only if they are used.
+        """
+        local, stages = self.file_of(name, rank), self.stages_of(name).of_ranks
         first = self.read(local, verify=verify)
         if not first.is_sharded:
             return [first]
-        of_ranks = (file for file in self.manifest.files if file.startswith(f"{name}.rank-"))
-        others = {file_name(name), *of_ranks} - {local}
-        return [first, *(self.read(file, verify=verify) for file in sorted(others))]
+        alike = (self.file_of(name, n) for n, stage in enumerate(stages) if stage == stages[rank])
+        others = sorted(set(alike) - {local})
+        files = _Files(first, lambda: [self.read(file, verify=verify) for file in others])
+        return list(files) if verify else files
+
+    def files_by_stage(self, name: str, *, verify: bool = True) -> dict[int, Sequence[TensorFile]]:
+        """`files_of` the first rank of each stage, by its number. Equal stages count once."""
+        stages, firsts = self.stages_of(name).of_ranks, dict[tuple[str, ...], int]()
+        for stage in dict.fromkeys(stages):
+            content = {self.checksum(name, n) for n, each in enumerate(stages) if each == stage}
+            firsts.setdefault(tuple(sorted(content)), stage)
+        return {n: self.files_of(name, stages.index(n), verify=verify) for n in firsts.values()}
 
     def extras_of(self, name: str) -> TensorFile | None:
         """Rank 0's extras of an object, if any were saved."""
         return self.read(file_name(extras_name(name))) if self.has(extras_name(name)) else None
 
-    def verify(self) -> None:
-        """A shared file is verified through the files that refer to it."""
-        for file in self.manifest.files:
+    def verify(self, files: Iterable[str] | None = None) -> None:
+        """By default, all files. A shared file is verified through the files that refer to it."""
+        for file in self.manifest.files if files is None else files:
             self.content_of(file) if extents.is_shared(file) else self.read(file)

@@ -1,10 +1,11 @@
 """Where the bytes of a state file's tensors lie: in that file, or in shared files beside it."""
 
+import functools
 import json
 import mmap
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from onward.backends.arrays import CARRIERS
 from onward.backends.protocol import Array
+from onward.checkpoints.lazy_tensors import Lazy
 from onward.errors import DamageError
 
 LONGEST_HEADER = 100_000_000  # safetensors' own limit.
@@ -71,42 +73,25 @@ def extents_in(content: Any) -> dict[str, list[Extent]]:
     return found
 
 
-class Joined(Mapping[str, tuple[str, Array]]):
-    """The tensors of a file that refers to shared ones. A tensor in pieces is joined when read."""
-
-    def __init__(
-        self,
-        whole: dict[str, tuple[str, Array]],
-        shared: dict[str, Any],
-        content: Any,
-        content_of: Callable[[str], Any],
-    ) -> None:
-        """`shared` has the type, the shape and the extents of each tensor that is not `whole`."""
-        self._tensors, extents = dict[str, Any](whole), extents_in(content)
-        names = {extent.file for key in shared for extent in extents[key]} - {""}
-        if not all(map(is_shared, names)):
+def in_pieces(
+    shared: dict[str, Any], content: Any, content_of: Callable[[str], Any]
+) -> dict[str, Lazy]:
+    """The tensors that refer to shared files. `shared` has the type and the shape of each."""
+    extents, found = extents_in(content), {}
+    names = {extent.file for key in shared for extent in extents[key]} - {""}
+    if not all(map(is_shared, names)):
+        raise ValueError
+    contents = {"": content} | {name: content_of(name) for name in names}
+    for key, (dtype, shape, _) in shared.items():
+        pieces = [np.frombuffer(contents[f], np.uint8, n, at) for f, at, n in extents[key]]
+        size = np.prod(shape, dtype=np.int64) * np.dtype(CARRIERS.get(dtype, dtype)).itemsize
+        if sum(map(len, pieces)) != size or np.dtype(CARRIERS.get(dtype, dtype)).hasobject:
             raise ValueError
-        contents = {"": content} | {name: content_of(name) for name in names}
-        for key, (dtype, shape, _) in shared.items():
-            pieces = [np.frombuffer(contents[f], np.uint8, n, at) for f, at, n in extents[key]]
-            size = np.prod(shape, dtype=np.int64) * np.dtype(CARRIERS.get(dtype, dtype)).itemsize
-            if sum(map(len, pieces)) != size or np.dtype(CARRIERS.get(dtype, dtype)).hasobject:
-                raise ValueError
-            self._tensors[key] = dtype, shape, pieces
+        found[key] = Lazy(dtype, tuple(shape), functools.partial(_joined, dtype, shape, pieces))
+    return found
 
-    def __getitem__(self, key: str) -> tuple[str, Array]:
-        if len(found := self._tensors[key]) == 2:
-            return found[0], found[1]
-        dtype, shape, pieces = found
-        flat = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        array = flat.view(CARRIERS.get(dtype, dtype)).reshape(shape)
-        return dtype, array if array.flags.aligned else array.copy()
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._tensors
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
+def _joined(dtype: str, shape: list[int], pieces: list[Array]) -> tuple[str, Array]:
+    flat = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    array = flat.view(CARRIERS.get(dtype, dtype)).reshape(shape)
+    return dtype, array if array.flags.aligned else array.copy()

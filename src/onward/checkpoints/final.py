@@ -8,7 +8,6 @@ from onward.checkpoints.checkpoint import Checkpoint, file_name, final_name
 from onward.checkpoints.rank_files import Content
 from onward.checkpoints.snapshot import Snapshots
 from onward.checkpoints.tracked_state import TrackedState, state_differs
-from onward.errors import OnwardError
 
 
 class FinalState:
@@ -21,11 +20,6 @@ class FinalState:
 
     def __init__(self, tracked: TrackedState, last: Checkpoint) -> None:
         changed = {name: x for name, x in tracked.objects.items() if state_differs(x, last)}
-        if sharded := [name for name, each in changed.items() if each.is_sharded]:
-            raise OnwardError(
-                f"`run.save()` was called after the training loop, and cannot store the sharded "
-                f"`{sharded[0]}` there. Gather its state, and use `onward.save(path, state)`."
-            )
         snapshots = Snapshots()
         self.kinds = {name: each.kind for name, each in changed.items()}
         self.files: dict[str, Content] = {

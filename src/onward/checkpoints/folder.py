@@ -46,33 +46,28 @@ class CheckpointFolder:
             else:
                 shutil.rmtree(leftover)
 
-    def newest_whole(self, *, set_aside: bool) -> Checkpoint | None:
-        """The newest checkpoint that is not damaged, or None if there are no checkpoints.
+    def paths(self) -> list[Path]:
+        """Those of the published checkpoints, from the oldest."""
+        return list(map(self.path, manifests.steps_in(self.folder)))
 
-        With `set_aside`, newer ones that are damaged are renamed. If all are damaged, that is an
-        error and none is renamed.
+    def go_back(
+        self, to: Checkpoint | None, damaged: dict[Path, DamageError], *, set_aside: bool
+    ) -> None:
+        """Pass over the `damaged` checkpoints and, with `set_aside`, rename them.
+
+        If there is none to go back to, that is an error and none is renamed.
         """
-        damaged: dict[Path, DamageError] = {}
-        for step in reversed(manifests.steps_in(self.folder)):
-            try:
-                checkpoint = Checkpoint.open(self.path(step))
-                checkpoint.verify()
-            except DamageError as error:
-                damaged[self.path(step)] = error
-                continue
-            for path, damage in damaged.items():
-                logger.warning("%s Going back to step %d.", damage, step)
-                if set_aside:
-                    moved = path.rename(files.unused(path.with_name(f"damaged-{path.name}")))
-                    logger.warning("The damaged checkpoint is kept as %s.", moved)
-            return checkpoint
-        if damaged:
+        if to is None and damaged:
             raise DamageError(
                 f"Every checkpoint in {self.folder} is damaged:\n"
                 + "".join(f"  {error}\n" for error in damaged.values())
                 + f"Put back a copy of one, or start again with {spelt('fresh')}."
             )
-        return None
+        for path, damage in damaged.items():
+            logger.warning("%s Going back to step %d.", damage, to and to.step)
+            if set_aside:
+                moved = path.rename(files.unused(path.with_name(f"damaged-{path.name}")))
+                logger.warning("The damaged checkpoint is kept as %s.", moved)
 
     @contextlib.contextmanager
     def marked(self) -> Iterator[str]:

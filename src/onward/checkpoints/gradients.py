@@ -46,11 +46,22 @@ def put_back(optimizer: Any, state: dict[str, Any]) -> None:
             if gradient is None or not ops.is_dense(gradient):
                 gradient = training.new_gradient(parameter)
             gradient.zero_()
-            if saved is not None:
-                if isinstance(saved, shards.ShardedTensor) or shards.is_sharded(parameter):
-                    saved = shards.fitted(saved, parameter)
-                ops.assign([gradient], [saved])
+            if saved is not None and shards.is_sharded(parameter):
+                gradient = shards.fitted(saved, parameter)
+            elif saved is not None:
+                is_sharded = isinstance(saved, shards.ShardedTensor)
+                ops.assign([gradient], [shards.fitted(saved, parameter) if is_sharded else saved])
         training.set_gradient(parameter, gradient)
+
+
+def renumbered(states: list[dict[str, Any]], sources: list[tuple[int, int]]) -> dict[str, Any]:
+    """The entries for an optimizer whose parameters have these states and numbers in them."""
+    present = [set(state[_PRESENT]) for state in states]
+    found = {n: states[stage].get(_VALUES, {}).get(old) for n, (stage, old) in enumerate(sources)}
+    return {
+        _PRESENT: [n for n, (stage, old) in enumerate(sources) if old in present[stage]],
+        _VALUES: {n: saved for n, saved in found.items() if saved is not None},
+    }
 
 
 def clear_newcomers(optimizers: list[Any], earlier: list[Any]) -> list[Any]:

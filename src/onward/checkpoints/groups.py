@@ -38,11 +38,12 @@ def _parameters(objects: Mapping[str, Any]) -> dict[str, Any]:
 
 def groups_of(obj: Any, objects: Mapping[str, Any]) -> list[Groups]:
     """The groups of each optimizer in `obj`. `objects` has all tracked objects by name."""
+    return [names_in(optimizer, objects) for optimizer in _optimizers(obj)]
+
+
+def names_in(optimizer: Any, objects: Mapping[str, Any]) -> Groups:
     names = {id(parameter): name for name, parameter in _parameters(objects).items()}
-    return [
-        [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
-        for optimizer in _optimizers(obj)
-    ]
+    return [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
 
 
 def add_missing(obj: Any, saved: list[Groups], objects: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onward import backends
+from onward.checkpoints.kinds import owned_by_rank
 
 KEY = "onward.declared"  # Where the declared values are stored in the object's state.
 
@@ -24,7 +25,10 @@ def declared(obj: Any, get_state: Callable[[], dict[str, Any]], cache: Cache) ->
     """The hyperparameters that an optimizer or a scheduler had at the first call for it."""
     if id(obj) not in cache:
         values = _plain({key: value for key, value in get_state().items() if key != "state"})
-        cache[id(obj)] = obj, {"class": type(obj).__name__, **values}
+        backend, is_split = backends.owner_of(obj), owned_by_rank(obj) is not None
+        # ZeRO's state is that of the optimizer within it, so either can take the other's.
+        kind = type(backend.training.inner_optimizers(obj)[0] if backend and is_split else obj)
+        cache[id(obj)] = obj, {"class": kind.__name__, **values}
     return cache[id(obj)][1]
 
 

@@ -103,6 +103,12 @@ def weights_of(holder: Any) -> list[Any]:
     return list(training.parameters(holder).values() if is_model else training.optimized(holder))
 
 
+def owned_by_rank(obj: Any) -> set[int] | None:
+    """For an optimizer such as ZeRO, the numbers of the parameters whose state this rank has."""
+    backend = backends.owner_of(obj)
+    return backend.meshes.owned_by_rank(obj) if backend and backend.meshes else None
+
+
 def dicts_of_optimizers(obj: Any) -> set[int]:
     """The `id` of each dict in which an optimizer in `obj` keeps one parameter's state.
 

@@ -102,6 +102,8 @@ class ForChecks(msgspec.Struct, frozen=True):
     counters: dict[str, str]  # The untracked variables that have changed, and their values.
     passes: dict[str, int]  # The next epoch of each untracked `Loader`, by its variable's name.
     gathers: bool  # Whether the loss depends on a collective of the script's.
+    # Whether a script on a mesh has not called `step.backward`, as with a pipeline's schedule.
+    has_plain_backward: bool = False
 
 
 class SavedPosition(msgspec.Struct, frozen=True):
@@ -113,6 +115,14 @@ class SavedPosition(msgspec.Struct, frozen=True):
     results: dict[str, str]
     metrics: MetricsPosition
     checks: ForChecks
+
+
+class Stages(msgspec.Struct, frozen=True):
+    """Which ranks held the same part of an object. See `stages.py`."""
+
+    of_ranks: list[int]  # The number of each rank's stage.
+    # For each stage, the keys of a model, or the names of an optimizer's parameters.
+    names: list[list[str | None]]
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -139,6 +149,18 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     kept: bool | msgspec.UnsetType = msgspec.UNSET  # Set if rotation is to leave it alone.
     # PEFT's config of each adapter, by the names of the model and of the adapter.
     adapters: dict[str, dict[str, Any]] | msgspec.UnsetType = msgspec.UNSET
+    mesh: dict[str, int] | msgspec.UnsetType = msgspec.UNSET  # The axes given to `run.mesh`.
+    data_ranks: list[int] | msgspec.UnsetType = msgspec.UNSET  # Of each rank, if it had peers.
+    stages: dict[str, Stages] | msgspec.UnsetType = msgspec.UNSET  # By the object's name.
+
+    @property
+    def data_rank_of_each(self) -> tuple[int, ...]:
+        return tuple(self.data_ranks or range(self.ranks))
+
+    @property
+    def data_size(self) -> int:
+        """The number of ways in which a batch was shared out."""
+        return self.data_rank_of_each[-1] + 1
 
     @property
     def is_interim(self) -> bool:

@@ -8,7 +8,7 @@ rank only.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from onward.checkpoints.checkpoint import extras_name, file_name
@@ -39,12 +39,12 @@ class RankFiles:
     def __init__(self, folder: CheckpointFolder) -> None:
         self._folder, self._snapshots = folder, Snapshots()
 
-    def collect(self, objects: Mapping[str, Tracked]) -> Files:
-        """All ranks must call."""
+    def collect(self, objects: Mapping[str, Tracked], split: Collection[str]) -> Files:
+        """All ranks must call. Each has a file of its own for each of the `split` objects."""
         rank = world.rank()
         extras = {extras_name(name): each.storable_extras() for name, each in objects.items()}
         live = {name: each.storable() for name, each in objects.items()} | extras
-        sharded = [name for name, each in objects.items() if each.is_sharded]
+        sharded = [name for name in objects if name in split]
         copies = {name: self._copy(name, live) for name in (sharded if rank else live)}
         differing = _differing({n: flat for n, flat in live.items() if n not in sharded}, copies)
         # If any rank has extras, rank 0's file is written even if it is empty.

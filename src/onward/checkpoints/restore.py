@@ -20,10 +20,11 @@ from onward.checkpoints.kinds import (
     dicts_of_optimizers,
     identity_of,
     kind_of,
+    owned_by_rank,
     state_access,
     weights_of,
 )
-from onward.checkpoints.tensor_file import TensorFile
+from onward.checkpoints.stages import Saved
 from onward.checkpoints.tree import Inner
 from onward.errors import CheckpointError, OnwardError, listed
 
@@ -39,15 +40,17 @@ class Restore:
     def __init__(
         self,
         obj: Any,
-        files: list[TensorFile],
+        saved: Saved,
         *,
         is_sharded: bool,
         declared: hyperparameters.Cache,
         shared: Iterable[Any],
     ) -> None:
         """`shared` has what other objects hold too: a tensor's `identity_of`, or a dict's `id`."""
-        self._root, self._files, self._declared = obj, files, declared
-        self._is_sharded, self._was_sharded = is_sharded, files[0].is_sharded
+        self._root, self._saved, self._declared = obj, saved, declared
+        # If so, it takes only a part of what the files have, and copies no more than that.
+        self._is_sharded = is_sharded or saved.is_rearranged
+        self._was_sharded = saved.stages[0][0].is_sharded
         # For the memory of each live tensor, the `id` of the saved tensor that may write to it.
         self._writers: dict[Any, int] = dict.fromkeys(shared, _ANOTHER_OBJECT)
         self._objects: list[Any] = []  # The plain objects, in the order in which they were saved.
@@ -64,7 +67,9 @@ class Restore:
         fit_device = copy or (self._was_sharded and not is_model)
         backend = backends.owner_of(root)
         ops = backend.tensors if backend else backends.current_tensors()
-        state = shards.state_of(self._files, ops, copy=copy, device=device if fit_device else None)
+        state = self._saved.state(
+            root, kind_of(root), ops, copy=copy, device=device if fit_device else None
+        )
         if not state_access(root):
             self._writers |= dict.fromkeys(dicts_of_optimizers(root), _ANOTHER_OBJECT)
             self._reserve(root, state, is_in_object=False)
@@ -199,6 +204,8 @@ class Restore:
     def _resharded(self, obj: Any, access: StateAccess, state: Any) -> Any:
         """`state`, with each tensor sharded or whole as the live object needs it."""
         if access.kind == "optimizer" and "state" in state:
+            if (owned := owned_by_rank(obj)) is not None:
+                state["state"] = {n: each for n, each in state["state"].items() if n in owned}
             # A new optimizer has no moments yet. They are sharded as their parameters are.
             like = {"state": dict(enumerate(weights_of(obj)))}
             return shards.all_fitted(state, like, copy=self._is_sharded)

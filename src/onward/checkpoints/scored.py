@@ -6,6 +6,7 @@ that earned its score. So those are copied when they are scored, and saved besid
 """
 
 import logging
+from collections.abc import Collection
 from typing import NamedTuple
 
 from onward.checkpoints.checkpoint import extras_name, file_name, scored_name
@@ -35,7 +36,7 @@ class ScoredWeights:
     def note(self, step: int, *, shards_only: bool) -> None:
         """Copy the objects now. No other rank needs to call."""
         objects = [self._tracked.objects[name] for name in self._tracked.scored()]
-        wanted = [each for each in objects if each.is_sharded or not shards_only]
+        wanted = [each for each in objects if each.is_split or not shards_only]
         self._step, self._copies = step, {each.name: self._copy(each) for each in wanted}
 
     def _copy(self, tracked: Tracked) -> _Copy:
@@ -43,7 +44,9 @@ class ScoredWeights:
         extras = None if tree is None else take(extras_name(tracked.name), tree, tensors)
         return _Copy(take(tracked.name, *tracked.storable()), extras)
 
-    def files(self, step: int, saved: dict[str, Content]) -> dict[str, Content]:
+    def files(
+        self, step: int, saved: dict[str, Content], split: Collection[str]
+    ) -> dict[str, Content]:
         """What this rank adds to the files `saved` for the best step. All ranks must call."""
         copies = self._copies if step == self._step else {}
         changed = {name: self._has_changed(name, copy, saved) for name, copy in copies.items()}
@@ -51,7 +54,7 @@ class ScoredWeights:
         files: dict[str, Content] = {}
         for name in self._tracked.scored():
             ranks = [rank for rank, each in enumerate(by_rank) if name in each]
-            if not self._tracked.objects[name].is_sharded:
+            if name not in split:
                 if ranks and by_rank[ranks[0]][name]:
                     files |= _files_from(ranks[0], name, copies.get(name))
             elif any(each.get(name) for each in by_rank):

@@ -1,22 +1,53 @@
-"""Tensors that are sharded over the ranks, as FSDP's are.
+"""Tensors that are sharded over the ranks, as those of FSDP and of tensor parallelism are.
 
-Each rank saves its shard with the offset at which that shard starts. A restore then copies out the
-region that each rank needs, so the number of ranks may differ from that of the save.
+Each rank saves its shard with the region that it covers. A restore then copies out the region that
+each rank needs, so the ranks and their plan may differ from those of the save.
 """
 
 import dataclasses
+import functools
+import itertools
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onward import backends
-from onward.backends.protocol import Array, Tensors
+from onward.backends.protocol import Array, Region, Shard, Tensors, Terms
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tree import unflatten
+from onward.errors import CheckpointError
 
-Parts = list[tuple[Sequence[int], Array]]  # The offset and the values of each of a tensor's shards.
+Node = dict[str, Any]
+_COMBINE: dict[str, Any] = {
+    "sum": np.sum,
+    "avg": np.mean,
+    "max": np.max,
+    "min": np.min,
+    "product": np.prod,
+}
+
+
+class Part(NamedTuple):
+    """One rank's shard of a tensor."""
+
+    region: Region
+    terms: Terms
+    read: Callable[[], Array]
+
+
+def part_in(file: TensorFile, node: Node) -> Part:
+    key = node["tensor"]
+    lengths = zip(node["offset"], file.shape_of(key), strict=True)
+    runs = node.get("runs") or [[run] for run in lengths]
+    region = tuple(tuple((start, length) for start, length in each) for each in runs)
+    terms = tuple((axis, operation, own) for axis, operation, own in node.get("terms", ()))
+    return Part(region, terms, lambda: file.tensors[key][1])
+
+
+def _whole(shape: Sequence[int]) -> Region:
+    return tuple(((0, length),) for length in shape)
 
 
 @dataclasses.dataclass
@@ -26,48 +57,105 @@ class ShardedTensor:
     shape: tuple[int, ...]
     dtype: str
     ops: Tensors
-    parts: Parts
+    first: Part
+    others: Callable[[], list[Part]] = list
+    is_own: bool = False  # Whether the first part is this rank's, on the same mesh.
 
-    def region(self, offset: Sequence[int], shape: Sequence[int]) -> Any:
-        """A new tensor of this `shape`, with the values from `offset` on."""
-        wanted = np.empty(tuple(shape), self.parts[0][1].dtype)
-        for start, part in self.parts:
-            low = np.maximum(start, offset)
-            high = np.minimum(np.add(start, part.shape), np.add(offset, wanted.shape))
-            if (low < high).all():
-                overlap = tuple(map(slice, low - start, high - start))
-                wanted[tuple(map(slice, low - offset, high - offset))] = part[overlap]
-        return self.ops.from_numpy(wanted, self.dtype)
+    def array(self, wanted: Region) -> Array:
+        """A new array with the values of that region, as a file holds them."""
+        if self.first.region == wanted and not self.first.terms:
+            return self.first.read().copy()
+        by_terms: dict[Terms, dict[Region, Part]] = {}
+        for part in (self.first, *self.others()):
+            by_terms.setdefault(part.terms, {}).setdefault(part.region, part)
+        arrays = [self._joined(by_terms[terms], wanted) for terms in sorted(by_terms)]
+        return self._combined(arrays, max(by_terms)) if self.first.terms else arrays[0]
+
+    def _joined(self, parts: dict[Region, Part], wanted: Region) -> Array:
+        shape = [sum(length for _, length in runs) for runs in wanted]
+        joined, filled = np.empty(shape, backends.arrays.CARRIERS.get(self.dtype, self.dtype)), 0
+        for region, part in parts.items():
+            boxes = list(itertools.product(*map(_overlaps, region, wanted)))
+            values = part.read() if boxes else joined
+            for box in boxes:
+                piece = values[tuple(source for source, _ in box)]
+                joined[tuple(target for _, target in box)], filled = piece, filled + piece.size
+        if filled != joined.size:
+            raise CheckpointError(
+                f"The saved shards of a tensor of shape {self.shape} do not tile it."
+            )
+        return joined
+
+    def _combined(self, arrays: list[Array], last: Terms) -> Array:
+        numbers = np.stack([backends.arrays.from_numpy(each, self.dtype) for each in arrays])
+        numbers = numbers.reshape(*(own + 1 for *_, own in last), *arrays[0].shape)
+        for _, operation, _ in last:
+            name, _, order = operation.partition(" ")
+            numbers = (
+                np.linalg.norm(numbers, float(order), 0) if order else _COMBINE[name](numbers, 0)
+            )
+        return self.ops.to_numpy(self.ops.cast(self.ops.from_numpy(np.array(numbers)), self.dtype))
+
+    def like(self, live: Any) -> Any:
+        """A new tensor that is sharded as `live` is, or whole if that has another shape or none."""
+        shard = self.ops.shard(live) if is_sharded(live) and live.shape == self.shape else None
+        if shard is None:
+            return self.ops.from_numpy(self.array(_whole(self.shape)), self.dtype)
+        first = self.first
+        # Terms that are combined at once would give other bits than terms that stay apart.
+        keeps_terms = all(operation in _COMBINE for _, operation, _ in first.terms)
+        if self.is_own and first.region == shard.region and keeps_terms:
+            values, terms = first.read().copy(), first.terms
+        else:
+            values, terms = self.array(shard.region), ()
+        return self.ops.sharded_like(self.ops.from_numpy(values, self.dtype), live, terms)
 
 
-def state_of(records: list[TensorFile], ops: Tensors, *, copy: bool, device: Any = None) -> Any:
+def _overlaps(held: Any, wanted: Any) -> list[tuple[slice, slice]]:
+    """Along one axis, each stretch that both lists of runs have, as it lies within each."""
+
+    def placed(runs: Any) -> Iterator[tuple[int, int, int]]:
+        """The start and the end of each run, and what turns an index into its place."""
+        places = itertools.accumulate((length for _, length in runs), initial=0)
+        return ((at, at + n, place - at) for (at, n), place in zip(runs, places, strict=False))
+
+    return [
+        (slice(low + a[2], high + a[2]), slice(low + b[2], high + b[2]))
+        for a, b in itertools.product(placed(held), placed(wanted))
+        if (low := max(a[0], b[0])) < (high := min(a[1], b[1]))
+    ]
+
+
+def state_of(
+    files: Sequence[TensorFile],
+    ops: Tensors,
+    *,
+    copy: bool,
+    device: Any = None,
+    is_own: bool = False,
+) -> Any:
     """The first file's state. Each sharded tensor is a `ShardedTensor` over all the files."""
-    first, (tree, parts) = records[0], _tree_and_parts(records)
-
-    def leaf(node: dict[str, Any]) -> Any:
-        if "offset" not in node:
-            return first.leaf(node, ops, copy, device)
-        dtype = first.tensors[node["tensor"]][0]
-        return ShardedTensor(tuple(node["shape"]), dtype, ops, parts[id(node)])
-
-    return unflatten(tree, leaf)
+    tree, sharded = _tree_and_shards(files, ops, is_own)
+    return unflatten(
+        tree, lambda node: sharded.get(id(node)) or files[0].leaf(node, ops, copy, device)
+    )
 
 
-def whole_arrays(records: list[TensorFile]) -> dict[str, tuple[str, Array]]:
+def whole_arrays(files: Sequence[TensorFile]) -> dict[str, tuple[str, Array]]:
     """The type and the whole array of each of a model's tensors, by name. It needs no framework.
 
     A sparse tensor gives its parts, under names such as `adjacency.indices`.
     """
-    tree, parts = _tree_and_parts(records)
-    found = {}
+    (tree, sharded), found = _tree_and_shards(files, backends.arrays, False), {}
+    by_key = {}  # So that tied tensors stay one array.
     for name, node in _entries(tree):
         if isinstance(node, dict) and "tensor" in node:
-            dtype, array = records[0].tensors[node["tensor"]]
-            if "offset" in node:
-                shape = tuple(node["shape"])
-                sharded = ShardedTensor(shape, array.dtype.name, backends.arrays, parts[id(node)])
-                array = sharded.region([0] * array.ndim, shape)
-            found[name] = dtype, array
+            if (key := node["tensor"]) not in by_key:
+                each = sharded.get(id(node))
+                by_key[key] = (
+                    (each.dtype, each.array(_whole(each.shape))) if each else files[0].tensors[key]
+                )
+            found[name] = by_key[key]
     return found
 
 
@@ -80,34 +168,54 @@ def _entries(mapping: Any) -> Iterator[tuple[str, Any]]:
             yield name, node
 
 
-def _tree_and_parts(records: list[TensorFile]) -> tuple[Any, dict[int, Parts]]:
-    """The first file's tree, and all files' shards by the `id` of their node in that tree."""
-    trees, shard_nodes = zip(*map(_parsed, records), strict=True)
+def _tree_and_shards(
+    files: Sequence[TensorFile], ops: Tensors, is_own: bool
+) -> tuple[Any, dict[int, ShardedTensor]]:
+    """The first file's tree, and its sharded tensors by the `id` of their nodes.
+
+    The other files are read only once a region is asked for that the first does not hold.
+    """
+    tree, nodes = parsed(first := files[0])
+    others = functools.cache(lambda: [(each, parsed(each)[1]) for each in files[1:]])
+
     # Shards are matched by their position in the tree, not by their key. Tied tensors share a key,
     # but a rank whose shard is empty cannot see that it is tied, and gives it another.
-    parts = {id(nodes[0]): _parts(nodes, records) for nodes in zip(*shard_nodes, strict=True)}
-    return trees[0], parts
+    def parts(position: int) -> list[Part]:
+        if any(len(theirs) != len(nodes) for _, theirs in others()):
+            raise CheckpointError("The ranks have saved different sharded tensors. Use their mesh.")
+        return [part_in(file, theirs[position]) for file, theirs in others()]
+
+    return tree, {
+        id(node): ShardedTensor(
+            tuple(node["shape"]),
+            first.dtype_of(node["tensor"]),
+            ops,
+            part_in(first, node),
+            functools.partial(parts, position),
+            is_own,
+        )
+        for position, node in enumerate(nodes)
+    }
 
 
-def _parsed(record: TensorFile) -> tuple[Any, list[dict[str, Any]]]:
+def parsed(file: TensorFile) -> tuple[Any, list[Node]]:
     """A file's tree, and the nodes of that tree that stand for shards."""
     nodes = []
 
-    def note(node: dict[str, Any]) -> dict[str, Any]:
+    def note(node: Node) -> Node:
         if "offset" in node:
             nodes.append(node)
         return node
 
-    return json.loads(record.tree, object_hook=note if record.is_sharded else None), nodes
+    return json.loads(file.tree, object_hook=note if file.is_sharded else None), nodes
 
 
-def _parts(nodes: Sequence[dict[str, Any]], records: list[TensorFile]) -> Parts:
-    pairs = zip(nodes, records, strict=True)
-    return [(node["offset"], record.tensors[node["tensor"]][1]) for node, record in pairs]
+def shard_of(value: Any) -> Shard | None:
+    return ops.shard(value) if (ops := backends.tensors_of(value)) else None
 
 
 def is_sharded(value: Any) -> bool:
-    return bool((ops := backends.tensors_of(value)) and ops.shard(value))
+    return shard_of(value) is not None
 
 
 def is_dense(value: Any) -> bool:
@@ -116,8 +224,7 @@ def is_dense(value: Any) -> bool:
 
 def local_shard(tensor: Any) -> Any:
     """This rank's shard, or the tensor itself if it is whole."""
-    ops: Any = backends.tensors_of(tensor)
-    return (ops.shard(tensor) or [tensor])[0]
+    return shard.values if (shard := shard_of(tensor)) else tensor
 
 
 def fitted(saved: Any, like: Any) -> Any:
@@ -129,13 +236,10 @@ def fitted(saved: Any, like: Any) -> Any:
     device = _device_of(like if isinstance(saved, ShardedTensor) else saved)
     if not isinstance(saved, ShardedTensor):
         ops: Any = backends.tensors_of(saved)
-        whole = [0] * len(saved.shape), ops.to_numpy(saved)
-        saved = ShardedTensor(tuple(saved.shape), ops.dtype(saved), ops, [whole])
-    if is_sharded(like) and tuple(like.shape) == saved.shape:
-        shard, offset = saved.ops.shard(like)
-        return saved.ops.sharded_like(saved.region(offset, shard.shape), like)
-    joined = saved.region([0] * len(saved.shape), saved.shape)
-    return joined if device is None else saved.ops.copy_to(joined, device)
+        shape, values = tuple(saved.shape), ops.to_numpy(saved)
+        saved = ShardedTensor(shape, ops.dtype(saved), ops, Part(_whole(shape), (), lambda: values))
+    made = saved.like(like)
+    return made if device is None or is_sharded(made) else saved.ops.copy_to(made, device)
 
 
 def _device_of(value: Any) -> Any:

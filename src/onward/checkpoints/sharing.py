@@ -82,7 +82,7 @@ def link_unchanged(content: TensorFile, file: str, source: Checkpoint, draft: Pa
 
 
 def _is_large(content: TensorFile) -> bool:
-    return sum(array.nbytes for _, array in content.tensors.values()) >= _LEAST_SAVED
+    return sum(array.nbytes for _, array in content.own_tensors.values()) >= _LEAST_SAVED
 
 
 def _compared(
@@ -92,7 +92,7 @@ def _compared(
     earlier = extents.extents_in(extents.map_beside(source.path / file, file))
     with contextlib.ExitStack() as stack:
         opened: dict[str, IO[bytes]] = {}
-        for key, (_, array) in content.tensors.items():
+        for key, (_, array) in content.own_tensors.items():
             if array.nbytes < _SMALLEST_TENSOR or key not in earlier:
                 continue
             flat, blocks = as_flat_bytes(array), []

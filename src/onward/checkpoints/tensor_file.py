@@ -6,7 +6,7 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,13 @@ from onward.backends.arrays import CARRIERS
 from onward.backends.protocol import Array, Tensors
 from onward.checkpoints import extents
 from onward.checkpoints.extents import HEAD_KEY, LONGEST_HEADER, Extent
+from onward.checkpoints.lazy_tensors import Lazy, LazyTensors, entries_of
+from onward.checkpoints.manifest import is_file_name
 from onward.checkpoints.tree import flatten, unflatten
 from onward.errors import CheckpointError, DamageError
 
 FORMAT = 1
-_FORMAT_WITH_SHARED = 2  # Of a file that refers to shared files.
+_FORMAT_WITH_SHARED = 2  # Of a file that refers to shared files, or to other ranks'.
 
 _TREE_KEY = "onward.tree"  # In the file's metadata.
 
@@ -54,6 +56,8 @@ class TensorFile:
     tree: str
     tensors: Mapping[str, tuple[str, Array]]
     stored_checksum: str | None = None  # From the header, if this was read from an onward file.
+    # For each tensor that another rank's file holds under the same key, that file's name.
+    replicas: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, state: Any, name: str) -> "TensorFile":
@@ -63,12 +67,12 @@ class TensorFile:
     @classmethod
     def of_flat(cls, tree: Any, tensors: dict[str, Any]) -> "TensorFile":
         """The same from a tree and its tensors, as `flatten` gives them."""
-        return cls(as_json(tree), dict(_OnDemand(tensors)))
+        return cls(as_json(tree), {key: _on_host(x) for key, x in tensors.items()})
 
     @classmethod
     def viewing(cls, tree: Any, tensors: dict[str, Any]) -> "TensorFile":
         """The same, to hash or to check right away. It reads the live tensors one at a time."""
-        return cls(as_json(tree), _OnDemand(tensors))
+        return cls(as_json(tree), LazyTensors({key: _when_read(x) for key, x in tensors.items()}))
 
     @functools.cached_property
     def checksum(self) -> str:
@@ -76,6 +80,25 @@ class TensorFile:
         if self.stored_checksum is not None:
             return self.stored_checksum
         return _checksum(self.tree, self.tensors)
+
+    @property
+    def own_tensors(self) -> Mapping[str, tuple[str, Array]]:
+        """Those that are not `replicas`."""
+        every = entries_of(self.tensors).items()
+        return LazyTensors({key: each for key, each in every if key not in self.replicas})
+
+    def dtype_of(self, key: str) -> str:
+        """Of a stored tensor, which is not read for that."""
+        return entries_of(self.tensors)[key][0]
+
+    def shape_of(self, key: str) -> tuple[int, ...]:
+        entry = entries_of(self.tensors)[key]
+        return tuple(entry.shape if isinstance(entry, Lazy) else entry[1].shape)
+
+    def own_checksum(self) -> str:
+        """A file with replicas is verified by this, so that no byte is hashed for two files."""
+        listed = [(k, f, self.dtype_of(k), self.shape_of(k)) for k, f in self.replicas.items()]
+        return _checksum(self.tree + json.dumps(listed), self.own_tensors)
 
     @property
     def is_sharded(self) -> bool:
@@ -110,7 +133,7 @@ class TensorFile:
         `shared`, only the extents that name no shared file are written.
         """
         specs, as_bytes, referring, alive = {}, {}, {}, []
-        for key, (dtype, array) in self.tensors.items():
+        for key, (dtype, array) in self.own_tensors.items():
             if shared and key in shared:
                 rest, stored = _unshared(as_flat_bytes(array), shared[key])
                 referring[key], dtype, array = (dtype, array.shape, stored), "uint8", rest
@@ -124,9 +147,16 @@ class TensorFile:
                 dtype=dtype, shape=array.shape, data_ptr=array.ctypes.data, data_len=array.nbytes
             )
         fields = {"format": FORMAT, "checksum": self.checksum, "types": as_bytes}
-        head = json.dumps(
-            fields | {"format": _FORMAT_WITH_SHARED, "shared": referring} if referring else fields
-        )
+        if referring:
+            fields |= {"format": _FORMAT_WITH_SHARED, "shared": referring}
+        if self.replicas:
+            others = {k: (f, self.dtype_of(k), self.shape_of(k)) for k, f in self.replicas.items()}
+            fields |= {
+                "format": _FORMAT_WITH_SHARED,
+                "replicas": others,
+                "own": self.own_checksum(),
+            }
+        head = json.dumps(fields)
         if len(self.tree) > LONGEST_TREE:
             raise CheckpointError(
                 f"The state for {path.name} has over 50 MB of plain values, too much for a "
@@ -155,16 +185,19 @@ class TensorFile:
     ) -> "TensorFile":
         """The same for a file's content. `shared(name)` gives that of a file that it refers to."""
         try:
-            record = _parse(content, shared)
+            record, head = _parse(content, shared)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamageError(
                 f"{path} is damaged, cut short, or not a safetensors file ({type(error).__name__})."
             ) from None
-        stored = record.stored_checksum
-        if verify and stored is not None and _checksum(record.tree, record.tensors) != stored:
-            which = " or a shared file that it refers to" * isinstance(
-                record.tensors, extents.Joined
-            )
+        if not verify or record.stored_checksum is None:
+            return record
+        if record.replicas:
+            is_whole = record.own_checksum() == head.get("own")
+        else:
+            is_whole = _checksum(record.tree, record.tensors) == record.stored_checksum
+        if not is_whole:
+            which = " or a shared file that it refers to" * ("shared" in head)
             raise DamageError(f"{path}{which} is damaged: its content does not match its checksum.")
         return record
 
@@ -188,23 +221,9 @@ def _on_host(tensor: Any) -> tuple[str, Array]:
     return dtype, array if array.flags.c_contiguous else array.copy(order="C")
 
 
-class _OnDemand(Mapping[str, tuple[str, Array]]):
-    """Live tensors as a `TensorFile` holds them. Each leaves its device only when it is read."""
-
-    def __init__(self, tensors: dict[str, Any]) -> None:
-        self._tensors = tensors
-
-    def __getitem__(self, key: str) -> tuple[str, Array]:
-        return _on_host(self._tensors[key])
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._tensors
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
+def _when_read(tensor: Any) -> Lazy:
+    """A live tensor, which leaves its device only when it is read."""
+    return Lazy("", tuple(tensor.shape), functools.partial(_on_host, tensor))
 
 
 def checksum_of(tree: Any, tensors: dict[str, Any]) -> str:
@@ -263,8 +282,8 @@ def _unshared(flat: Array, pieces: list[Extent]) -> tuple[Array, list[Extent]]:
     return own[1] if len(own) == 2 else np.concatenate(own), stored
 
 
-def _parse(content: Any, content_of: Callable[[str], Any]) -> TensorFile:
-    """Used instead of safetensors' readers, which copy each tensor and lack bfloat16 for NumPy."""
+def _parse(content: Any, content_of: Callable[[str], Any]) -> tuple[TensorFile, Any]:
+    """The file and its head. safetensors' readers copy each tensor, and lack bfloat16 for NumPy."""
     header, metadata, start = extents.header_of(content)
     ours = HEAD_KEY in metadata or _TREE_KEY in metadata
     head: Any = json.loads(metadata[HEAD_KEY]) if ours else {"format": FORMAT, "types": {}}
@@ -273,7 +292,7 @@ def _parse(content: Any, content_of: Callable[[str], Any]) -> TensorFile:
             f"A tensor file has format {head['format']}, and this version of onward reads up to "
             f"{_FORMAT_WITH_SHARED}. The file is damaged, or it needs a newer onward."
         )
-    tensors, total = {}, 0
+    tensors, total = dict[str, Any](), 0
     for key, entry in header.items():
         dtype, shape = head["types"].get(key) or (_CODES[entry["dtype"]], entry["shape"])
         first, last = entry["data_offsets"]
@@ -283,9 +302,33 @@ def _parse(content: Any, content_of: Callable[[str], Any]) -> TensorFile:
         total += last - first
     if start + total != len(content):
         raise ValueError
+    if not ours:
+        return TensorFile(
+            json.dumps({"dict": [[k, {"tensor": k}] for k in tensors]}), tensors
+        ), head
     if shared := head.get("shared"):
-        joined = extents.Joined(tensors, shared, content, content_of)
-        return TensorFile(metadata[_TREE_KEY], joined, head["checksum"])
-    if ours:
-        return TensorFile(metadata[_TREE_KEY], tensors, head["checksum"])
-    return TensorFile(json.dumps({"dict": [[key, {"tensor": key}] for key in tensors]}), tensors)
+        tensors |= extents.in_pieces(shared, content, content_of)
+    replicas = head.get("replicas", {})
+    tensors |= _in_other_files(replicas, content_of)
+    holders = {key: file for key, (file, _, _) in replicas.items()}
+    every = LazyTensors(tensors) if shared or replicas else tensors
+    return TensorFile(metadata[_TREE_KEY], every, head["checksum"], holders), head
+
+
+def _in_other_files(replicas: dict[str, Any], content_of: Callable[[str], Any]) -> dict[str, Lazy]:
+    if not all(is_file_name(file) for file, _, _ in replicas.values()):
+        raise ValueError
+
+    @functools.cache
+    def holder(file: str) -> Mapping[str, tuple[str, Array]]:
+        return TensorFile.mapped(content_of(file), Path(file), content_of, verify=False).own_tensors
+
+    def read(file: str, key: str) -> tuple[str, Array]:
+        if key not in holder(file):
+            raise DamageError(f"{file} lacks `{key}`, for which another file refers to it.")
+        return holder(file)[key]
+
+    return {
+        key: Lazy(dtype, tuple(shape), functools.partial(read, file, key))
+        for key, (file, dtype, shape) in replicas.items()
+    }

@@ -10,10 +10,19 @@ from onward import backends
 from onward.checkpoints import attributes, gradients, hyperparameters, shards
 from onward.checkpoints.attributes import NATIVE_ADVICE, is_plain_object
 from onward.checkpoints.extras import Extras
-from onward.checkpoints.kinds import StateAccess, kind_of, members, state_access, weights_of
+from onward.checkpoints.kinds import (
+    StateAccess,
+    kind_of,
+    members,
+    owned_by_rank,
+    state_access,
+    weights_of,
+)
 from onward.checkpoints.restore import Restore
+from onward.checkpoints.stages import Saved
 from onward.checkpoints.tensor_file import LONGEST_TREE, TensorFile, as_json, has_shards
-from onward.checkpoints.tree import MAX_DEPTH, Flat, Inner, Unreadable, flatten
+from onward.checkpoints.tree import MAX_DEPTH, Flat, Inner, Unreadable, flatten, leaves
+from onward.dist import mesh, spread, world
 from onward.errors import CheckpointError, OnwardError
 from onward.object_graph import PLAIN
 
@@ -48,6 +57,26 @@ class Tracked:
         if any(shards.is_sharded(p) for holder in holders for p in weights_of(holder)):
             return True
         return self.kind != "model" and has_shards(as_json(self.storable()[0]))
+
+    @functools.cached_property
+    def stage_ranks(self) -> list[int]:
+        """The ranks that hold the same stage of the object as this one does. See `stages.py`."""
+        current, rank = mesh.current(), world.rank()
+        holders = [*members(self.obj, "model"), *members(self.obj, "optimizer")]
+        tensors = [p for holder in holders for p in weights_of(holder)]
+        if not holders and current.has_peers:
+            tensors = list(
+                filter(shards.is_sharded, leaves(self._state_of(self.obj, (), False, {})))
+            )
+        if owned_by_rank(self.obj) is not None:
+            return current.along(frozenset().union(*map(spread.axes_of, tensors)), rank)
+        return current.along(spread.span_of(tensors) if holders or tensors else current.axes, rank)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether each rank always writes a file of it. ZeRO's files may also go through rank 0."""
+        is_stage = mesh.current().has_peers and len(self.stage_ranks) < world.world_size()
+        return self.is_sharded or is_stage
 
     def flat(self) -> Flat:
         """The state as a JSON tree, and the live tensors that the tree names.
@@ -135,7 +164,7 @@ class Tracked:
 
     def restore(
         self,
-        records: list[TensorFile],
+        saved: Saved,
         device: Any = None,
         others: Iterable[Any] = (),
         extras: TensorFile | None = None,
@@ -146,7 +175,7 @@ class Tracked:
         another entry or another object. The two may have been separate when they were saved.
 
         Args:
-            records: The object's file, followed by the other ranks' files if it is sharded.
+            saved: The object's files.
             device: Where to put new tensors that were on a device when they were saved.
             others: The `identity_of` each tensor that another tracked object holds too, and the
                 `id` of each such dict.
@@ -155,8 +184,9 @@ class Tracked:
         Raises:
             CheckpointError: If the saved state does not fit the object.
         """
+        is_part = self.is_sharded or owned_by_rank(self.obj) is not None
         restore = Restore(
-            self.obj, records, is_sharded=self.is_sharded, declared=self._declared, shared=others
+            self.obj, saved, is_sharded=is_part, declared=self._declared, shared=others
         )
         saved_extras = self.extras.read(extras, device)
         self.extras.restore_buffers(saved_extras)

@@ -1,23 +1,35 @@
 """`TrackedState`: all the objects that a run saves, and restoring them on every rank."""
 
 import contextlib
+import dataclasses
+import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from onward import backends
 from onward.checkpoints import gradients, groups, transfer
 from onward.checkpoints.checkpoint import Checkpoint, extras_name
 from onward.checkpoints.finite import not_finite
-from onward.checkpoints.kinds import dicts_of_optimizers, identity_of, members, weights_of
+from onward.checkpoints.kinds import (
+    dicts_of_optimizers,
+    identity_of,
+    members,
+    owned_by_rank,
+    weights_of,
+)
+from onward.checkpoints.manifest import Manifest, Stages
 from onward.checkpoints.modes import Modes
+from onward.checkpoints.stages import Names, Saved, Wanted
 from onward.checkpoints.tensor_file import TensorFile, checksum_of
 from onward.checkpoints.tracked import Tracked
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh, world
 from onward.dist.replicas import Replicas
 from onward.errors import CheckpointError, OnwardError
 
 logger = logging.getLogger("onward")
+
+_NEEDS_ONE_DISK = "A sharded checkpoint needs a disk that all ranks share."
 
 
 class _AtLoopStart(NamedTuple):
@@ -96,9 +108,10 @@ class TrackedState:
         self.finite_weights.pop(name, None)
 
     def watch_weights(self, name: str, weights: TensorFile) -> None:
-        """From now on, those of the `weights` that are finite must stay so."""
-        keys = weights.tensors.keys()
-        self.finite_weights[name] = sorted(keys - set(not_finite(weights, keys)))
+        """From now on, those of the `weights` that are finite must stay so. All ranks must call."""
+        local = list(weights.tensors), not_finite(weights, weights.tensors)
+        keys, others = zip(*collectives.gather(local), strict=True)
+        self.finite_weights[name] = sorted(set().union(*keys).difference(*others))
 
     def begin_loop(self) -> None:
         """Note how the script has set the objects up. Call it for a skipped loop too."""
@@ -116,16 +129,37 @@ class TrackedState:
     def modes(self) -> dict[str, Any]:
         """For a manifest: the layers in eval mode and the frozen parameters."""
         states = {name: start.modes.state() for name, start in self._at_loop_start.items()}
-        return {name: state for name, state in states.items() if state}
+        return _of_all_stages({name: state for name, state in states.items() if state})
 
     def added_groups(self) -> dict[str, Any]:
         """For a manifest: the parameter groups of the optimizers that gained some in this loop."""
         objects = self._by_name()
-        return {
+        added = {
             name: groups.groups_of(objects[name], objects)
             for name, start in self._at_loop_start.items()
             if groups.counts_in(objects[name]) != start.group_counts
         }
+        return _of_all_stages(added)
+
+    def stages(self) -> tuple[dict[str, Stages], set[str]]:
+        """For a manifest, and the names of the objects that are split. All ranks must call."""
+        local = {name: (each.is_split, self._stage_of(each)) for name, each in self.objects.items()}
+        by_rank = collectives.gather(local)
+        stages = {name: _stages([each[name][1] for each in by_rank]) for name in local}
+        split = {name for name in local if any(each[name][0] for each in by_rank)}
+        return {name: each for name, each in stages.items() if each}, split
+
+    def _stage_of(self, tracked: Tracked) -> tuple[int, Names]:
+        """The stage's first rank and, on that rank, its names."""
+        if not mesh.is_declared() and owned_by_rank(tracked.obj) is None:
+            return 0, []
+        first, names = tracked.stage_ranks[0], list[str | None]()
+        if first == world.rank() and tracked.kind == "model":
+            names += backends.owner_of_model(tracked.obj, "track").training.state(tracked.obj)
+        elif first == world.rank() and tracked.kind == "optimizer":
+            models = {"": self._replicas.models if self._replicas else []}
+            names += (name for group in groups.names_in(tracked.obj, models) for name in group)
+        return first, names
 
     def restore(self, name: str, checkpoint: Checkpoint) -> None:
         """Give one object its state in the checkpoint. All ranks must call."""
@@ -137,13 +171,33 @@ class TrackedState:
                 f"`{name}` is tracked as {tracked.kind}, and was saved as "
                 f"{checkpoint.kinds[name]}. Track each object under the name that it had."
             )
-        records, extras = self._read(name, checkpoint), None
+        saved, extras = self._saved(tracked, checkpoint), None
         if checkpoint.has(extras_name(name)):
-            [extras] = self._read(extras_name(name), checkpoint)
-        tracked.restore(records, self._accelerator, self._aliases_in(tracked), extras)
+            extras = self._read(extras_name(name), checkpoint)[0]
+        tracked.restore(saved, self._accelerator, self._aliases_in(tracked), extras)
 
-    def _read(self, name: str, checkpoint: Checkpoint) -> list[TensorFile]:
-        """The files are not verified again, since rank 0 did that a moment ago."""
+    def _saved(self, tracked: Tracked, checkpoint: Checkpoint) -> Saved:
+        """This rank's files if the stages are as they were, and otherwise those of all stages."""
+        name, is_own = tracked.name, has_same_mesh(checkpoint.manifest)
+        before = (checkpoint.manifest.stages or {}).get(name)
+        now = _stages(collectives.gather(self._stage_of(tracked)))
+        if now == before and (is_own or now is None):
+            return Saved([self._read(name, checkpoint)], is_own=is_own)
+        if before is None or not any(before.of_ranks):
+            saved = Saved([self._read(name, checkpoint)], before.names if before else ())
+        elif self._all_see_checkpoints:
+            saved = Saved.whole(checkpoint, name, verify=False)
+        else:
+            raise CheckpointError(_NEEDS_ONE_DISK)
+        if now is None:
+            return saved
+        every = {name for names in now.names for name in names}
+        return dataclasses.replace(
+            saved, wanted=Wanted(now.names[now.of_ranks[world.rank()]], every)
+        )
+
+    def _read(self, name: str, checkpoint: Checkpoint) -> Sequence[TensorFile]:
+        """The files are not verified again, since that was done a moment ago."""
         if self._all_see_checkpoints:
             return checkpoint.files_of(name, _saved_rank(checkpoint), verify=False)
         local_file = checkpoint.file_of(name, _saved_rank(checkpoint))
@@ -151,7 +205,7 @@ class TrackedState:
             if content := transfer.read_from_main(checkpoint, file, wanted=file == local_file):
                 local = content
         if local.is_sharded:
-            raise CheckpointError("A sharded checkpoint needs a disk that all ranks share.")
+            raise CheckpointError(_NEEDS_ONE_DISK)
         return [local]
 
     def _aliases_in(self, tracked: Tracked) -> set[Any]:
@@ -219,9 +273,41 @@ def _extras_differ(tracked: Tracked, checkpoint: Checkpoint) -> bool:
     return checksum_of(*tracked.storable_extras()) != saved
 
 
+def has_same_mesh(manifest: Manifest) -> bool:
+    """Whether each rank stands where it stood when the checkpoint was taken."""
+    current = mesh.current()
+    if manifest.data_rank_of_each != current.data_ranks:
+        return False
+    return not current.has_peers or [*(manifest.mesh or {}).items()] == [*current.axes.items()]
+
+
 def _saved_rank(checkpoint: Checkpoint) -> int:
-    """The rank whose files this rank takes. On another number of ranks, all take rank 0's."""
-    return world.rank() if checkpoint.manifest.ranks == world.world_size() else 0
+    """The rank whose files this rank takes. With another number of data ranks, that is rank 0."""
+    if has_same_mesh(manifest := checkpoint.manifest):
+        return world.rank()
+    is_alike = manifest.data_size == mesh.data_size()
+    return manifest.data_rank_of_each.index(mesh.data_rank()) if is_alike else 0
+
+
+def _stages(by_rank: list[tuple[int, Names]]) -> Stages | None:
+    """From each rank's `_stage_of`. None if there is one stage, and nothing to say of it."""
+    firsts = sorted({first for first, _ in by_rank})
+    stages = Stages([firsts.index(first) for first, _ in by_rank], [by_rank[n][1] for n in firsts])
+    return None if stages.names == [[]] else stages
+
+
+def _of_all_stages(local: dict[str, Any]) -> dict[str, Any]:
+    """Join the ranks' trees, whose innermost lists hold names. All ranks must call."""
+
+    def joined(trees: list[Any]) -> Any:
+        if isinstance(trees[0], dict):
+            keys = dict.fromkeys(key for tree in trees for key in tree)
+            return {key: joined([tree[key] for tree in trees if key in tree]) for key in keys}
+        if any(isinstance(item, list) for tree in trees for item in tree):
+            return list(map(joined, map(list, itertools.zip_longest(*trees, fillvalue=[]))))
+        return list(dict.fromkeys(name for tree in trees for name in tree))
+
+    return dict(joined(collectives.gather(local))) if mesh.current().has_peers else local
 
 
 def _identities(tracked: Tracked) -> set[Any]:

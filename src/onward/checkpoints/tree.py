@@ -10,7 +10,7 @@ import collections
 import dataclasses
 import math
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -150,7 +150,7 @@ class _Flattener:
     def _tensor(self, value: Any, ops: Any, path: tuple[Any, ...]) -> Any:
         whole = value
         try:
-            value, offset = ops.shard(whole) or (whole, None)
+            value = shard.values if (shard := ops.shard(whole)) else whole
             identity = ops.NAME, ops.identity(value)
         except TypeError as error:
             return self._refuse(path, str(error))
@@ -162,9 +162,23 @@ class _Flattener:
         node: dict[str, Any] = {
             "array" if ops is backends.arrays else "tensor": self._keys[identity]
         }
-        if offset is not None:
-            node.update(offset=list(offset), shape=list(whole.shape))
+        if shard:
+            node.update(offset=[runs[0][0] for runs in shard.region], shape=list(whole.shape))
+            if any(len(runs) > 1 for runs in shard.region):
+                node["runs"] = shard.region
+            if shard.terms:
+                node["terms"] = shard.terms
         return node if ops.device(value) is None else {**node, "device": True}
+
+
+def leaves(state: Any) -> Iterator[Any]:
+    """All that a state's dicts, lists and tuples hold."""
+    state = state.state if isinstance(state, Inner) else state
+    if not isinstance(state, Mapping | list | tuple):
+        yield state
+        return
+    for item in state.values() if isinstance(state, Mapping) else state:
+        yield from leaves(item)
 
 
 def unflatten(tree: Any, leaf: Callable[[dict[str, Any]], Any]) -> Any:

@@ -12,8 +12,10 @@ from onward.backends.protocol import Backend
 from onward.checkpoints import shards
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.restore import mismatches, shape_of
+from onward.checkpoints.stages import Saved
 from onward.checkpoints.tensor_file import TensorFile
 from onward.config.settings import spelt
+from onward.dist import collectives, mesh
 from onward.errors import CheckpointError, listed
 
 logger = logging.getLogger("onward")
@@ -25,14 +27,14 @@ _WRAPPERS = ("_orig_mod.", "module.", "_layers.")
 class Weights:
     """The saved models of a checkpoint, by their tracked names, or the unnamed one of a file."""
 
-    def __init__(self, path: Path, records: dict[str, list[TensorFile]]) -> None:
+    def __init__(self, path: Path, records: dict[str, Saved]) -> None:
         self.path, self._records = path, records
         self._first_shapes: dict[str, Any] | None = None  # Of the first model that was loaded.
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> "Weights":
         names = [name for name, kind in checkpoint.result_kinds.items() if kind == "model"]
-        records = {name: checkpoint.files_of(checkpoint.saved_as(name, None)) for name in names}
+        records = {name: Saved.whole(checkpoint, checkpoint.saved_as(name, None)) for name in names}
         return cls(checkpoint.path, records)
 
     @classmethod
@@ -42,11 +44,12 @@ class Weights:
                 f"There are no weights at {path}. To continue a run that began from them, "
                 f"use {spelt('resume', 'DIR')}."
             )
-        return cls(path, {"": [_read_file(path)]})
+        return cls(path, {"": Saved([[_read_file(path)]])})
 
     @property
     def checksum(self) -> str:
-        return "+".join(r.checksum for name in sorted(self._records) for r in self._records[name])
+        stages = (each for name in sorted(self._records) for each in self._records[name].stages)
+        return "+".join(file.checksum for files in stages for file in files)
 
     @property
     def used(self) -> bool:
@@ -66,9 +69,12 @@ class Weights:
             logger.warning("%s has no weights for `%s`, which is left unchanged.", self.path, name)
             return
         saved = _unwrapped(
-            shards.state_of(self._records[source], backend.tensors, copy=False), live
+            self._records[source].state(model, "model", backend.tensors, copy=False), live
         )
         fitting = {k: v for k, v in saved.items() if k in live and shape_of(v) == shapes[k]}
+        if mesh.current().has_peers:  # The other keys are those of a pipeline's other stages.
+            taken = set().union(*collectives.gather(set(live)))
+            saved = {key: x for key, x in saved.items() if key in live or key not in taken}
         problems = "; ".join(mismatches(live, saved))
         if not fitting:
             raise CheckpointError(f"Nothing in {self.path} fits `{name}`: {problems}.")

@@ -15,14 +15,15 @@ from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.final import FinalState
 from onward.checkpoints.finite import not_finite
 from onward.checkpoints.folder import CheckpointFolder
-from onward.checkpoints.manifest import BestScore, FileEntry, Manifest, SavedPosition
+from onward.checkpoints.manifest import BestScore, FileEntry, Manifest, SavedPosition, Stages
 from onward.checkpoints.rank_files import Content, RankFiles
 from onward.checkpoints.retention import LASTING_SECONDS, Lifetime
 from onward.checkpoints.scored import ScoredWeights
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tracked_state import TrackedState
+from onward.checkpoints.written_once import without_replicas
 from onward.config.settings import DEFAULT_KEEP, BestRule, Settings
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh, world
 from onward.dist.shared_store import SharedStore
 from onward.errors import CheckpointError, OnwardError, listed
 
@@ -125,12 +126,15 @@ class CheckpointWriter:
     def save(self, position: SavedPosition, lifetime: Lifetime, *, wait: bool) -> None:
         """All ranks must call. With `wait`, the checkpoint is on the disk when this returns."""
         self.wait()  # The last write is using the buffers until then.
-        contents, others_write = self._rank_files.collect(self._tracked.objects)
+        stages, split = self._tracked.stages()
+        contents, others_write = self._rank_files.collect(self._tracked.objects, split)
         if self.best is not None and self.best.step == position.step:
-            contents |= self._scored.files(position.step, contents) or self._scored_before()
+            contents |= self._scored.files(position.step, contents, split) or self._scored_before()
+        if others_write:
+            contents = without_replicas(contents, self._tracked.objects)
         self.saves += 1
         entries_key = f"entries/{self.saves}" if others_write else None
-        job = self._manifest(position, lifetime), contents, entries_key
+        job = self._manifest(position, lifetime, stages), contents, entries_key
         if wait:
             self._write(*job)
             self.wait()
@@ -146,6 +150,16 @@ class CheckpointWriter:
 
     def forget_final(self) -> None:
         self._final = None
+
+    def check_final_is_whole(self) -> None:
+        """Rank 0 alone stores the state after the last step. All ranks must call."""
+        _, split = self._tracked.stages()
+        changed = self._tracked.differing_from(self.latest) if split and self.latest else ()
+        for name in (name for name in changed if name in split):
+            raise OnwardError(
+                f"`run.save()` was called after the training loop, and cannot store the sharded "
+                f"`{name}` there. Gather its state, and use `onward.save(path, state)`."
+            )
 
     def save_final(self) -> None:
         """Only rank 0's state is stored. If only other ranks have asked, it is taken now."""
@@ -174,9 +188,11 @@ class CheckpointWriter:
             self._folder.replace_manifest(manifest)
         self.latest, self._kept_step = Checkpoint(latest.path, manifest), latest.step
 
-    def _manifest(self, position: SavedPosition, lifetime: Lifetime) -> Manifest:
+    def _manifest(
+        self, position: SavedPosition, lifetime: Lifetime, stages: dict[str, Stages]
+    ) -> Manifest:
         """Without its files. It shares nothing with what training goes on to change."""
-        tracked, now = self._tracked, time.time()
+        tracked, now, current = self._tracked, time.time(), mesh.current()
         is_interim = lifetime is Lifetime.INTERIM and now < self._lasting_at + LASTING_SECONDS
         self._lasting_at = self._lasting_at if is_interim else now
         self._kept_step = position.step if lifetime is Lifetime.KEPT else self._kept_step
@@ -186,6 +202,9 @@ class CheckpointWriter:
             **msgspec.structs.asdict(position),
             time=files.timestamp(),
             ranks=world.world_size(),
+            mesh=dict(current.axes) if mesh.is_declared() else msgspec.UNSET,
+            data_ranks=list(current.data_ranks) if current.has_peers else msgspec.UNSET,
+            stages=stages or msgspec.UNSET,
             kinds={name: each.kind for name, each in tracked.objects.items()},
             best=self.best,
             modes=tracked.modes(),

@@ -8,7 +8,7 @@ import numpy as np
 
 from onward import backends
 from onward.backends.protocol import Array
-from onward.checkpoints.shards import whole_arrays
+from onward.checkpoints.stages import Saved
 from onward.cli.parting import Parting, checkpoint_of, logged_partings, state_parting
 from onward.cli.rerun import answer, rerun, scratch_folder
 from onward.cli.views.output import shown
@@ -89,7 +89,7 @@ def _is_close(a: Path, b: Path, stop: int, end: int) -> bool:
     for name, keys in checkpoints[1].manifest.finite_weights.items():
         if checkpoints[1].kinds[name] != "model" or name not in checkpoints[0].kinds or not keys:
             continue
-        tensors = [whole_arrays(checkpoint.files_of(name)) for checkpoint in checkpoints]
+        tensors = [Saved.whole(checkpoint, name).arrays() for checkpoint in checkpoints]
         before, ours, theirs = (
             np.concatenate([_values(*each[key]) for key in keys]) for each in tensors
         )

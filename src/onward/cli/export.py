@@ -7,7 +7,7 @@ from typing import Any
 from onward import files
 from onward.checkpoints import adapters
 from onward.checkpoints.checkpoint import Checkpoint
-from onward.checkpoints.shards import whole_arrays
+from onward.checkpoints.stages import Saved
 from onward.checkpoints.tensor_file import TensorFile
 from onward.cli.views.output import refuse_to_overwrite
 from onward.errors import OnwardError, listed
@@ -30,7 +30,7 @@ def export(
                 if models
                 else "The run tracks no model."
             )
-        tensors = whole_arrays(checkpoint.files_of(checkpoint.saved_as(name, step)))
+        tensors = Saved.whole(checkpoint, checkpoint.saved_as(name, step)).arrays()
     tensors, config = _only_trained(run, checkpoint, name, tensors) if trained else (tensors, None)
     target = target or Path(f"{run.name}-{name}{'' if config else '.safetensors'}")
     if config and target.suffix != ".safetensors":

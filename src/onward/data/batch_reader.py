@@ -16,7 +16,7 @@ from onward.data.shard_stream import ShardStream
 from onward.data.source import Collate, EvaluatedBatch, Job, ShortBatch, Source, batches, is_stream
 from onward.data.stream import Stream
 from onward.data.timeline import Rules
-from onward.dist import seeding, world
+from onward.dist import mesh, seeding
 from onward.errors import OnwardError
 
 Batches = Generator[Any, None, None]
@@ -176,8 +176,10 @@ class BatchReader:
             yield from self.stream.each_sample_once(name, size, self.seed)
             return
         starts = self._starts or [*range(0, self.samples, size), self.samples]
-        count, ranks = len(starts) - 1, world.world_size()
-        numbers = range(world.rank(), -(-count // ranks) * ranks if equal_counts else count, ranks)
+        count, ranks = len(starts) - 1, mesh.data_size()
+        numbers = range(
+            mesh.data_rank(), -(-count // ranks) * ranks if equal_counts else count, ranks
+        )
 
         def jobs() -> Iterator[Job]:
             for number in itertools.cycle(numbers):
@@ -200,7 +202,7 @@ class BatchReader:
 
         If the last pass for this `use` ended at `start`, its workers go on in place of `begin`.
         """
-        context = self.seed, world.rank(), world.world_size()
+        context = self.seed, mesh.data_rank(), mesh.data_size()
         ended_at, opened, watch = self._open.pop(use, (None, None, None))
         if opened is None or ended_at != (context, start) or (watch and watch.has_changed()):
             opened = begin()

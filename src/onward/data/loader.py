@@ -12,7 +12,7 @@ from onward.data.shard_stream import ShardStream
 from onward.data.source import Collate, NoLengthError
 from onward.data.stream import Stream
 from onward.data.timeline import whole_number
-from onward.dist import world
+from onward.dist import mesh
 from onward.errors import OnwardError
 
 
@@ -156,7 +156,7 @@ class Loader:
         if not isinstance(stream := self._reader.stream, Stream):
             return self._pass(self.epoch, self._loads)
         # A short last batch would give the ranks unequal numbers of batches, and DDP would hang.
-        drop_last = self.drop_last or world.is_distributed()
+        drop_last = self.drop_last or mesh.data_size() > 1
         size = self._reader.rules.size
         return stream.plain_pass(self.epoch, size, self.micro_batch_size, drop_last, self.seed)
 

@@ -11,7 +11,7 @@ from onward.data import orders, split
 from onward.data.batch_reader import Batches, BatchReader
 from onward.data.source import Job, ShortBatch
 from onward.data.timeline import Anchor, Timeline
-from onward.dist import world
+from onward.dist import mesh
 
 # How much of an epoch is done: so many steps, and then so many of this rank's micro-batches.
 Done = tuple[int, int]
@@ -40,7 +40,7 @@ class _Jobs:
 
     def _cuts(self, step: int, size: int, is_last: bool) -> list[slice]:
         # Ranks that shuffle are taken to be training, where DDP needs a last batch on each rank.
-        rank, ranks, used = world.rank(), world.world_size(), size
+        rank, ranks, used = mesh.data_rank(), mesh.data_size(), size
         if is_last and isinstance(self.order, orders.Epochs) and not (self._shuffle and ranks > 1):
             place = self.timeline.place(step)
             used = min(size, place.length - place.taken)

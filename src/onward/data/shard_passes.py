@@ -14,7 +14,7 @@ from onward.data.shard_stream import ShardStream, StepReader, owners_of
 from onward.data.shards.ledger import Position
 from onward.data.shards.reader import AtEnd, first_position
 from onward.data.timeline import Anchor, Timeline
-from onward.dist import world
+from onward.dist import mesh
 from onward.dist.seeding import generators_kept
 from onward.errors import OnwardError
 
@@ -74,8 +74,8 @@ class ShardPasses:
         reader, rules, rank, ranks = (
             self._reader,
             self._reader.rules,
-            world.rank(),
-            world.world_size(),
+            mesh.data_rank(),
+            mesh.data_size(),
         )
         if self._is_at_start:
             self._positions, self._micro_batch, self._is_at_start = self._start_of(epoch), 0, False

@@ -18,7 +18,7 @@ from onward.data.shards.reader import AtEnd, ShardReader, first_position, log_sk
 from onward.data.shards.workers import Workers
 from onward.data.source import Collate, EvaluatedBatch, batches, read_seeded
 from onward.data.timeline import Segment, Timeline
-from onward.dist import world
+from onward.dist import mesh
 from onward.dist.seeding import Seeder, generators_kept
 from onward.errors import OnwardError
 
@@ -64,9 +64,9 @@ class ShardStream:
                 f"The data of `{name}` is a `Mix` with `Shards` in it, which has no end. Evaluate "
                 "each of its datasets under a name of its own."
             )
-        [recipe], ranks, collate = self.recipes, world.world_size(), self.collator(seed)
+        [recipe], ranks, collate = self.recipes, mesh.data_size(), self.collator(seed)
         count = _BATCHES_AT_ONCE if exact else ranks
-        owners, own = owners_of([size] * count), split.shard_range(count, world.rank(), ranks)
+        owners, own = owners_of([size] * count), split.shard_range(count, mesh.data_rank(), ranks)
         of = first_position(recipe, seed, shuffle=False).of._replace(in_order=True)
         batch, total = None, 0
         with contextlib.closing(Workers([recipe], workers)) as pool:
@@ -98,7 +98,7 @@ _TOO_FEW = "The files of `{name}` do not fill {need}. Use a smaller batch or `pa
 
 def owners_of(sizes: list[int]) -> list[int]:
     """The rank of each sample, in a step with micro-batches of these sizes."""
-    shares = split.slices(split.even(len(sizes), world.world_size()))
+    shares = split.slices(split.even(len(sizes), mesh.data_size()))
     return [rank for rank, share in enumerate(shares) for _ in range(sum(sizes[share]))]
 
 
@@ -137,7 +137,7 @@ class StepReader:
         if len(starts) < len(self._parts):
             generators = own_generators.generators_in([part.dataset for part in self._parts])
             read = functools.partial(_read_indexed, self._parts, Seeder(seed), generators)
-            rank = world.rank()
+            rank = mesh.data_rank()
             jobs = (_own_indices(timeline.segment(n), n, seed, owners_in(n), rank) for n in steps)
             self._indexed = batches(read, jobs, workers)
 

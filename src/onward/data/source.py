@@ -229,7 +229,7 @@ class _Gatherer:
         if not plain or getattr(array, "requires_grad", False):
             return lambda rows, _: ops.rows(array, rows), lambda rows: rows
         host = np.asarray(ops.to_numpy(array))
-        make = (backends.tensors_named(framework) if ops is backends.arrays else ops).from_numpy
+        make = (backends.tensors_named(framework) if ops is backends.arrays else ops).wrap
         # `take` is faster than indexing, but it first copies all of a non-contiguous array.
         take = host.take if host.flags.c_contiguous else lambda rows, _: host[rows]
         if not host.dtype.isnative:  # As in IDX and FITS files.

@@ -10,7 +10,7 @@ from onward import active_run, backends
 from onward.data import split
 from onward.data.fingerprint import fingerprint, same_data
 from onward.data.source import Collate, EvaluatedBatch, batches
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh
 from onward.dist.seeding import Seeder, generators_kept
 from onward.errors import OnwardError
 
@@ -177,7 +177,7 @@ class Stream:
         self, sizes_of: Callable[[int], list[int]], step: int
     ) -> tuple[int, list[tuple[slice, str]]]:
         sizes = sizes_of(step)
-        local = split.shard_range(len(sizes), world.rank(), world.world_size())
+        local = split.shard_range(len(sizes), mesh.data_rank(), mesh.data_size())
         own = sizes[local.start : local.stop]
         cuts = split.slices(own, 0 if self.sharded else sum(sizes[: local.start]))
         moments = (f"load/{step}/{number}" for number in local)
@@ -185,7 +185,12 @@ class Stream:
 
     def _check_ranks(self, local: list[Any]) -> None:
         """Check that `sharded` is right, from each rank's fingerprint of its first samples."""
-        first, *others = collectives.gather(local)
+        by_rank = collectives.gather(local)
+        first, *others = firsts = mesh.first_peers(by_rank)
+        if not all(
+            same_data(x, firsts[n]) for x, n in zip(by_rank, mesh.current().data_ranks, strict=True)
+        ):
+            raise OnwardError(mesh.PEERS_DIFFER)
         alike = [same_data(first, other) for other in others]
         if not self.sharded and not all(alike):
             raise OnwardError(
@@ -201,7 +206,7 @@ class Stream:
 
     def each_sample_once(self, name: str, size: int, seed: int) -> Iterator[EvaluatedBatch]:
         """Yield this rank's batches of one pass, as `BatchReader.each_sample_once` does."""
-        reader, rank, ranks = self._reader(seed, 0, name), world.rank(), world.world_size()
+        reader, rank, ranks = self._reader(seed, 0, name), mesh.data_rank(), mesh.data_size()
         for number in itertools.count():
             with generators_kept():
                 if not (samples := reader.take(size)):
@@ -225,10 +230,10 @@ class Stream:
         reader = self._reader(seed, epoch, "plain")
         for number in itertools.count():
             batch_size = size_of(self._plain_steps)
-            local = split.shard_range(batch_size, world.rank(), world.world_size())
+            local = split.shard_range(batch_size, mesh.data_rank(), mesh.data_size())
             count, first = (len(local), 0) if self.sharded else (batch_size, local.start)
             # The largest share sets the number of micro-batches, so that it is equal on all ranks.
-            largest = -(-batch_size // world.world_size())
+            largest = -(-batch_size // mesh.data_size())
             sizes = split.even(len(local), -(-largest // (micro_batch_size or largest)))
             cuts = split.slices(sizes, first)
             with generators_kept():

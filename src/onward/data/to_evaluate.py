@@ -7,7 +7,7 @@ from onward.data.fingerprint import fingerprint, same_data
 from onward.data.loader import Loader, reader_of
 from onward.data.own_loader import OwnLoader
 from onward.data.source import samples_of
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh
 from onward.dist.seeding import Seeder, generators_kept
 from onward.errors import OnwardError
 
@@ -34,7 +34,7 @@ class _Chosen:
 
 def loader_to_evaluate(own: OwnLoader, seeder: Seeder) -> Loader:
     """All ranks must call. The samples are those that any rank's sampler gives."""
-    parts, ranks = own.parts, world.world_size()
+    parts, ranks = own.parts, mesh.data_size()
     if not parts.is_batched:
         raise OnwardError(
             "`run.evaluate` cannot count the samples of a DataLoader with `batch_size=None`. Give "
@@ -84,7 +84,7 @@ def _without_repeats(batches: Any) -> list[list[Any]]:
 
 def _is_sharded(stream: Any) -> bool:
     """Whether an iterable dataset gives each rank its own samples, judged by the first ones."""
-    if not world.is_distributed():
+    if mesh.data_size() == 1:
         return False
-    first, *others = collectives.gather(fingerprint(list(itertools.islice(stream, 8))))
+    first, *others = mesh.gather_over_data(fingerprint(list(itertools.islice(stream, 8))))
     return not all(same_data(first, other) for other in others)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from onward.backends.protocol import Backend
-from onward.dist import world
+from onward.dist import mesh, world
 from onward.dist.replicas import Replicas, distinct_parameters
 from onward.errors import OnwardError
 
@@ -130,16 +130,23 @@ class ExactReplicas(Replicas):
         self._buffers_before: list[Any] = []
         self._buffers_after: list[Any] = []
 
+    def follow_mesh(self) -> None:
+        if mesh.current().has_peers:
+            raise OnwardError(
+                "`exact` needs every rank to hold the whole model, so all axes of the mesh must be "
+                "among `data`. Turn `exact` off, or leave out the other axes."
+            )
+
     def add(self, model: Any, *, sync: bool = True) -> None:
         if not sync:
             raise OnwardError(
                 "`exact` fixes the order in which the run adds gradients, so it cannot go with "
                 "`sync=False`. Leave out one of the two."
             )
-        if self._sync.is_sharded(model):
+        if any(map(self._backend.tensors.shard, distinct_parameters(model, self._backend))):
             raise OnwardError(
-                "This model is sharded by FSDP, and `exact` cannot fix the order in which FSDP "
-                "adds gradients. Turn `exact` off, or do not shard the model."
+                "This model is sharded by FSDP or another plan, and `exact` cannot fix the order "
+                "in which that adds. Turn `exact` off, or do not shard the model."
             )
         super().add(model)
 

@@ -1,16 +1,17 @@
-"""Joining a tensor from all ranks, so that gradients flow back to each rank's part."""
+"""Joining a tensor from all data ranks, so that gradients flow back to each rank's part."""
 
 from typing import Any
 
 from onward.backends.protocol import Backend
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh, world
 from onward.errors import OnwardError
 
 
 def joined(x: Any, backend: Backend) -> Any:
     """A part's gradient is the sum over all ranks' losses, which the ranks' mean then divides."""
-    ops, group, rank = backend.tensors, world.group(), world.rank()
-    by_rank = collectives.gather((tuple(x.shape), ops.dtype(x), backend.training.is_trainable(x)))
+    ops, group, rank, current = backend.tensors, mesh.data_group(), mesh.data_rank(), mesh.current()
+    of_all = collectives.gather((tuple(x.shape), ops.dtype(x), backend.training.is_trainable(x)))
+    by_rank = [of_all[each] for each in current.along(current.data, world.rank())]
     if len({(shape[1:], *rest) for shape, *rest in by_rank}) > 1:
         raise OnwardError(
             "The ranks gave `run.gather` tensors that differ in more than their length. Each has "

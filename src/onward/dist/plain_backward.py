@@ -2,18 +2,13 @@
 
 import contextlib
 import functools
-import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
 from onward.backends.protocol import Backend
-from onward.dist import world
+from onward.dist import mesh
 from onward.dist.replicas import Replica, Replicas, Syncing, distinct_parameters
 from onward.dist.tally import Tally
-from onward.errors import OnwardError
-
-_BUCKET_VALUES = 1 << 24
 
 
 class _NoSync:
@@ -58,7 +53,9 @@ class PlainBackward:
     def syncing(self) -> Iterator[None]:
         self.tally.start()
         with contextlib.ExitStack() as hooks:
-            for number, replica in enumerate(self._replicas.whole):
+            for number, replica in enumerate(self._replicas.synced if mesh.data_size() > 1 else ()):
+                if not replica.unsynced:
+                    continue
                 hook = functools.partial(self._note_gradient, number, replica)
                 for parameter in distinct_parameters(replica.model, self._backend):
                     hooks.callback(self._backend.sync.on_gradient(parameter, hook))
@@ -74,7 +71,7 @@ class PlainBackward:
         before, self.is_evaluating = self.is_evaluating, True
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "is_evaluating", before)
-            for wrapper in (x for replica in self._replicas.whole for x in replica.wrappers):
+            for wrapper in (x for replica in self._replicas.synced for x in replica.wrappers):
                 stack.enter_context(wrapper.no_sync())
             yield
 
@@ -101,56 +98,4 @@ class PlainBackward:
         for number, replica in sorted(reached.items()):
             if replica.syncing is Syncing.RUN:
                 self.tally.note_exchange(number)
-                parameters = distinct_parameters(replica.model, self._backend)
-                trained = list(filter(self._backend.training.is_trainable, parameters))
-                for bucket in _buckets(trained, self._backend):
-                    _average(bucket, self._backend)
-
-
-def _buckets(parameters: list[Any], backend: Backend) -> Iterator[list[Any]]:
-    """Parameters of one type, in an order that a resume repeats."""
-    dtype = backend.tensors.dtype
-    for _, alike in itertools.groupby(sorted(parameters, key=dtype), dtype):
-        bucket, values = list[Any](), 0
-        for parameter in alike:
-            if values > _BUCKET_VALUES:
-                yield bucket
-                bucket, values = [], 0
-            bucket.append(parameter)
-            values += math.prod(parameter.shape)
-        yield bucket
-
-
-def _average(parameters: list[Any], backend: Backend) -> None:
-    """A parameter that has no gradient on any rank keeps none."""
-    ops, training, like = backend.tensors, backend.training, parameters[0].detach()
-    gradients = list(map(training.gradient, parameters))
-    if not all(each is None or ops.is_dense(each) for each in gradients):
-        raise OnwardError(
-            "`run.parallel` cannot average a sparse gradient after a plain `backward`. Wrap the "
-            "model in DDP yourself, or use `run.steps` and `step.backward`."
-        )
-    sizes = [math.prod(parameter.shape) for parameter in parameters]
-    pieces = [
-        ops.full([size], 0, like) if each is None else each.detach().reshape([-1])
-        for size, each in zip(sizes, gradients, strict=True)
-    ]
-    # One more value for each parameter counts the ranks on which it has a gradient.
-    missing = [number for number, each in enumerate(gradients) if each is None]
-    marks = ops.full([len(parameters)], 1, like)
-    for number in missing:
-        marks[number] = 0
-    flat = ops.concatenate([*pieces, marks])
-    flat /= world.world_size()
-    flat = world.group().sum_tensor(flat)
-    is_used = ops.to_numpy(flat[-len(parameters) :] != 0) if missing else None
-    for number in (number for number in missing if is_used is not None and is_used[number]):
-        training.set_gradient(parameters[number], training.new_gradient(parameters[number]))
-        gradients[number] = training.gradient(parameters[number])
-    ends = itertools.accumulate(sizes)
-    pairs = [
-        (each, flat[end - size : end].reshape(each.shape))
-        for each, size, end in zip(gradients, sizes, ends, strict=True)
-        if each is not None
-    ]
-    ops.assign([target for target, _ in pairs], [mean for _, mean in pairs])
+                replica.average()

@@ -1,12 +1,17 @@
 """The models that every rank holds, and the default way to sync them: DDP's all-reduce."""
 
 import enum
+import math
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from onward.backends.protocol import Backend, Reducer, Wrapper
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh, spread, world
+from onward.errors import OnwardError
+
+_BUCKET_VALUES = 25 * 2**20 // 4  # As in DDP.
 
 
 def distinct_parameters(model: Any, backend: Backend) -> list[Any]:
@@ -23,22 +28,70 @@ class Syncing(enum.Enum):
 
 
 class Replica:
-    """This rank's copy of one model, and the reducer that exchanges its gradients."""
+    """This rank's copy or part of one model, and the reducer that exchanges its gradients.
+
+    Attributes:
+        has_fsdp: Whether FSDP shards it, and so exchanges gradients along the axes of its mesh.
+        is_spread: Whether FSDP or another plan has spread any of its parameters over ranks.
+        has_reducer: Whether its gradients are exchanged during the backward pass, and not after.
+        span: The axes along which the ranks hold this model, and not another stage of it.
+        unsynced: Its parameters, by the data axes along which no plan exchanges their gradients.
+    """
 
     def __init__(self, model: Any, backend: Backend, sync: bool) -> None:
         self.model, self._backend = model, backend
         self.syncing = Syncing.RUN if sync else Syncing.SCRIPT
         self.wrappers: list[Wrapper] = []
-        self.sharded = backend.sync.is_sharded(model)  # If so, FSDP exchanges its gradients.
+        self.has_fsdp = backend.sync.is_sharded(model)
+        # Found now, since FSDP swaps the parameters of a model from its forward pass on.
+        parameters = distinct_parameters(model, backend)
+        self.is_spread = any(map(backend.tensors.shard, parameters))
+        # DDP's reducer cannot take shards. Nor does it help a model that fills only one of its
+        # buckets, but runs without a mesh have always added in its order.
+        is_small = sum(math.prod(p.shape) for p in parameters) <= _BUCKET_VALUES
+        is_sparse = any(
+            getattr(x, "sparse", None) is True for x in backend.training.layers(model).values()
+        )
+        self.has_reducer = not (
+            self.is_spread or (mesh.is_declared() and is_small and not is_sparse)
+        )
+        self.span = spread.span_of(parameters)
+        self._unsynced = spread.by_missing_axes(parameters, mesh.current().data)
         self.trainable: list[Any] = []  # As of the last `refresh`.
         self.reducer: Reducer | None = None
         self._reduced_ids: list[int] = []  # The `id` of each parameter that the reducer covers.
         self._reached = False
         self._witness: Any = None
 
+    @property
+    def unsynced(self) -> dict[spread.Axes, list[Any]]:
+        if self.is_spread:
+            return self._unsynced
+        return dict.fromkeys(self._unsynced, distinct_parameters(self.model, self._backend))
+
+    def begin_alike(self) -> None:
+        """Give each copy of a tensor the values of the first rank that holds it."""
+        backend, ops = self._backend, self._backend.tensors
+        every = [*distinct_parameters(self.model, backend), *backend.training.buffers(self.model)]
+        spread.check_mesh_is_known(self.model, every, backend)
+        for x in filter(ops.shard, every) if backend.meshes else ():
+            backend.meshes.share_copies(x)  # type: ignore[union-attr]
+        spread.share(spread.by_missing_axes(every, self.span), backend)
+
+    def average(self) -> None:
+        """Exchange the gradients now, without the reducer."""
+        spread.average_gradients(self.unsynced, self._backend)
+
     def adopt(self, wrappers: list[Wrapper]) -> None:
         """Leave the exchange to those of the script's own wrappers that are new."""
         for wrapper in (each for each in wrappers if each not in self.wrappers):
+            if len({mesh.current().data_ranks[n] for n in wrapper.ranks()}) < mesh.data_size():
+                raise OnwardError(
+                    "This model's DDP spans only some of the ranks that share out the batch, but a "
+                    "run averages gradients over all of them. Make the DDP wrapper without "
+                    "`process_group`, declare the groups with `run.mesh`, or leave the exchange to "
+                    "the wrapper with `run.parallel(model, sync=False)`."
+                )
             wrapper.prepare()
             self.wrappers.append(wrapper)
             self.syncing = Syncing.WRAPPER
@@ -55,13 +108,14 @@ class Replica:
         A reducer that also covered parameters that were unfrozen earlier would add in another
         order than the one that is made after a resume.
         """
-        is_ours = self.syncing is Syncing.RUN and not self.sharded
+        is_ours = self.syncing is Syncing.RUN and self.has_reducer
         parameters = distinct_parameters(self.model, self._backend) if is_ours else ()
         self.trainable = list(filter(self._backend.training.is_trainable, parameters))
         ids = list(map(id, self.trainable))
         if ids and ids != self._reduced_ids:
             self.reducer = None  # This removes the old hooks, before the new ones are added.
-            self.reducer, self._reduced_ids = self._backend.sync.reducer(self.model), ids
+            group = mesh.data_group() if mesh.current().has_peers else None
+            self.reducer, self._reduced_ids = self._backend.sync.reducer(self.model, group), ids
         return bool(ids)
 
     def has_no_gradient(self) -> bool:
@@ -100,39 +154,46 @@ class Replicas:
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._training, self._sync = backend, backend.training, backend.sync
-        self._ranks = world.world_size()
+        self._ranks = mesh.data_size()
         self._replicas: list[Replica] = []
         self._exchanged = False  # Whether this pass's latest `backward` exchanged the gradients.
         self._accumulated = False  # Whether there are gradients that have not been exchanged yet.
         self._began_clear: list[Replica] = []
         self._must_agree = False  # On whether the script's wrappers are to be taken over.
         # A loss is multiplied by its share of the batch and by this, which turns DDP's mean over
-        # the ranks into a sum.
+        # the data ranks into a sum.
         self.scale = self._ranks
+
+    def follow_mesh(self) -> None:
+        """The run has a mesh now. Call it before the first `add`."""
+        self.scale = self._ranks = mesh.data_size()
 
     @property
     def models(self) -> list[Any]:
         return [replica.model for replica in self._replicas]
 
     @property
-    def whole(self) -> list[Replica]:
-        """The replicas that every rank holds whole, and that are to stay equal."""
-        return [x for x in self._replicas if x.syncing is not Syncing.SCRIPT and not x.sharded]
+    def synced(self) -> list[Replica]:
+        """Those whose copies are to stay equal."""
+        return [each for each in self._replicas if each.syncing is not Syncing.SCRIPT]
 
     @property
     def any_sharded(self) -> bool:
         """Whether FSDP shards a model. If so, every rank must run the models equally often."""
-        return any(replica.sharded for replica in self._replicas)
+        return any(replica.has_fsdp for replica in self._replicas)
 
     @property
     def synced_models(self) -> list[Any]:
-        """The models whose weights should be equal on all ranks."""
-        return [each.model for each in self._replicas if each.syncing is not Syncing.SCRIPT]
+        return [each.model for each in self.synced]
 
     def allows_plain_backward(self, shares_are_equal: bool) -> bool:
-        """Whether `loss.backward()` is right, where each rank has a single micro-batch."""
+        """Whether `loss.backward()` is right, where each rank has a single micro-batch.
+
+        On a mesh, a pipeline's schedule makes the backward passes, and `end_pass` averages.
+        """
         return all(
             each.syncing is Syncing.SCRIPT
+            or (each.syncing is Syncing.RUN and shares_are_equal and mesh.is_declared())
             or (
                 each.syncing is Syncing.WRAPPER
                 and shares_are_equal
@@ -145,11 +206,26 @@ class Replicas:
         """With `sync`, give every rank rank 0's weights, and keep them equal from now on."""
         if not any(known is model for known in self.models):
             self._replicas.append(replica := Replica(model, self._backend, sync))
-            if sync:
-                whole = [] if replica.sharded else distinct_parameters(model, self._backend)
-                self._from_main([*whole, *self._training.buffers(model)])
+            if sync and world.is_distributed():
+                self._check_same_model(replica)
+                replica.begin_alike()
         if sync:
             self.notice_wrappers(model)
+
+    def _check_same_model(self, replica: Replica) -> None:
+        """A broadcast between different models would hang, or overwrite a pipeline's stage."""
+        spread.check_peers_share_batch(replica.model, self._backend)
+        parameters = self._training.parameters(replica.model).items()
+        local = xxhash.xxh3_64_intdigest(
+            repr([(k, tuple(p.shape)) for k, p in parameters]).encode()
+        )
+        by_rank, rank = collectives.gather(local), world.rank()
+        if others := [n for n in mesh.current().along(replica.span, rank) if by_rank[n] != local]:
+            raise OnwardError(
+                f"Ranks {rank} and {others[0]} gave `run.parallel` models with different "
+                "parameters. If these are the stages of a pipeline, declare its axis first: "
+                "`run.mesh(pp=2, dp=-1)`. If they differ on purpose, add `sync=False`."
+            )
 
     def notice_wrappers(self, model: Any) -> None:
         """Work with any DDP that the script itself has put in or around this model."""
@@ -171,8 +247,9 @@ class Replicas:
         self._replicas = [replica for replica in self._replicas if replica.model is not model]
 
     def _from_main(self, tensors: list[Any]) -> None:
+        """Give the tensors the values that the first data rank has."""
         if tensors and self._ranks > 1:
-            world.group().broadcast_tensors(tensors)
+            spread.share(spread.by_missing_axes(tensors, mesh.current().data), self._backend)
 
     def _buffers(self) -> list[Any]:
         return [x for model in self.synced_models for x in self._training.buffers(model)]
@@ -225,6 +302,13 @@ class Replicas:
             self._exchanged, self._accumulated = last, not last
         if self._training.is_trainable(loss):
             loss.backward()
+        if last and self._ranks > 1:
+            self._average_the_rest()
+
+    def _average_the_rest(self) -> None:
+        for replica in self._replicas:
+            if not replica.has_reducer and replica.syncing is Syncing.RUN:
+                replica.average()
 
     def _reached_anywhere(self, active: list[Replica]) -> list[Replica]:
         """The replicas that a loss has used on any rank.
@@ -234,7 +318,7 @@ class Replicas:
         if len(active) < 2:
             return active
         flags = np.array([replica.take_reached() for replica in active], np.int64)
-        world.group().all_reduce(flags)
+        mesh.data_group().all_reduce(flags)
         return [replica for replica, flag in zip(active, flags, strict=True) if flag]
 
     def end_micro_batch(self, number: int) -> None:
@@ -248,6 +332,8 @@ class Replicas:
         # The other ranks wait for this rank's gradients, even if it skipped its last `backward`.
         if not self._exchanged and (active := self._refresh()):
             self.backward(self._backend.tensors.full([], 0, active[0].trainable[0]), last=True)
+        elif not self._exchanged:
+            self._average_the_rest()
         # Take rank 0's buffers after every pass, as DDP does. If this waited for the next save or
         # evaluation, the result would depend on how often those happen.
         self.share_buffers()

@@ -9,7 +9,7 @@ import json
 import threading
 from collections.abc import Callable
 
-from onward.dist import world
+from onward.dist import mesh, world
 from onward.dist.shared_store import SharedStore
 
 UNEQUAL = (
@@ -43,7 +43,7 @@ class Tally:
         self._window[1].append(_END_OF_STEP)
 
     def before_sync(self) -> int:
-        """A digest of the events, which must be equal on all ranks."""
+        """A digest of the events, which must be equal along the data axes."""
         self._window[1].append(_SYNC_POINT)
         return hash(tuple(event + 3 for event in self._window[1]))  # -1 and -2 have equal hashes.
 
@@ -52,7 +52,9 @@ class Tally:
 
     def _watch(self) -> None:
         """While this rank stands still, publish its events and compare the next rank's."""
-        rank, ranks = world.rank(), world.world_size()
+        rank, current = world.rank(), mesh.current()
+        ranks = current.along(current.data, rank)
+        following = ranks[(ranks.index(rank) + 1) % len(ranks)]
         before = published = None
         with contextlib.suppress(Exception):  # The watchdog reports a store that is gone.
             while not self._closed.wait(_TICK_SECONDS):
@@ -63,7 +65,7 @@ class Tally:
                 if now != published:
                     self._store.put(f"tally/{rank}", json.dumps([syncs, events]))
                     published = now
-                text = self._store.get(f"tally/{(rank + 1) % ranks}")
+                text = self._store.get(f"tally/{following}")
                 other_syncs, others = json.loads(text) if text else (syncs, [])
                 pairs = zip(events, others, strict=False)
                 if other_syncs == syncs and any(ours != theirs for ours, theirs in pairs):

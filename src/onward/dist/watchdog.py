@@ -88,6 +88,7 @@ class Watchdog:
             thread.start()
 
     def note_progress(self) -> None:
+        """Something within a step is done. A new step is noticed without a call."""
         self._has_progressed = True
 
     def note_ending(self) -> None:
@@ -167,11 +168,13 @@ class Watchdog:
 
     def _watch(self) -> None:
         has_reported, asked_at, any_progressed_at = False, 0.0, 0.0
+        step = self._current_step()
         while not self._closed.wait(_TICK_SECONDS):
             self._log_signal()
             self._follow_ended_ranks()
             now = time.monotonic()
-            if self._has_progressed:
+            earlier, step = step, self._current_step()
+            if self._has_progressed or step != earlier:
                 self._has_progressed, self._progressed_at, has_reported = False, now, False
             idle = now - max(self._progressed_at, any_progressed_at)
             never = float("inf")
@@ -181,7 +184,7 @@ class Watchdog:
             if idle < limit and not (is_ending and min(idle, now - asked_at) > _ANSWER_SECONDS):
                 continue
             answers, asked_at = self._roll_call(), time.monotonic()
-            if self._has_progressed or self._closed.is_set():
+            if self._has_progressed or step != self._current_step() or self._closed.is_set():
                 continue
             if is_ending and None in answers:
                 self.give_up(f"Cannot save, since a rank is gone.\n{self._table(answers)}", PAUSED)

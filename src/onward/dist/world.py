@@ -150,7 +150,7 @@ def group() -> Group:
         present = [name for name in backends.FRAMEWORKS if backends.installed(name)]
         backend = backends.named(present[0] if present else "torch")
     store_file = launcher.store_file()
-    if not store_file and "PADDLE_TRAINER_ENDPOINTS" not in os.environ:
+    if is_distributed() and not store_file and "PADDLE_TRAINER_ENDPOINTS" not in os.environ:
         _find_master()
     backend.group.join(rank(), world_size(), local_rank(), store_file)
     launcher.show_only_first_failure(rank())

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from onward import backends
-from onward.dist import reduce
+from onward.dist import collectives, mesh, reduce, world
 from onward.errors import OnwardError
 from onward.metrics import values
 
@@ -101,7 +101,13 @@ class Meter:
             Meter(mean=0.25, count=8)
         """
         whole = Meter()
-        whole.load_state_dict(reduce.sum(self.state_dict()))
+        state, current = self.state_dict(), mesh.current()
+        if current.has_peers:  # They have the same samples, though not all may have seen a value.
+            peers = current.along(current.axes.keys() - {*current.data}, world.rank())
+            has_values = collectives.gather(bool(state["count"]))
+            counting = max(1, sum(has_values[rank] for rank in peers))
+            state = {name: value / counting for name, value in state.items()}
+        whole.load_state_dict(reduce.sum(state))
         return whole
 
     def state_dict(self) -> dict[str, float]:

@@ -39,8 +39,8 @@ class Progress:
         self._waited = 0.0  # The seconds spent waiting for data.
         self._label, self._total = label, total
         stream = console.real(sys.stderr)
-        self._live = world.is_main() and stream.isatty() and os.environ.get("TERM") != "dumb"
-        self._redraw_at = 0.0 if self._live else float("inf")
+        self.is_live = world.is_main() and stream.isatty() and os.environ.get("TERM") != "dumb"
+        self._redraw_at = 0.0 if self.is_live else float("inf")
         self._last = done, time.monotonic(), 0.0
         self._recent = (0.0, 0.0, 0.0)  # Moving sums: steps, seconds, seconds waited.
 
@@ -70,19 +70,19 @@ class Progress:
         self._values = values or self._values
         if world.is_node_main():
             line = "  ".join(filter(None, (self._count(done), values, self._speed(done))))
-            logger.info("%s", line, extra=NOT_ON_CONSOLE if self._live else None)
+            logger.info("%s", line, extra=NOT_ON_CONSOLE if self.is_live else None)
 
     def tick(self, done: int) -> None:
         """Show progress that has no flushes of its own: a redraw, or a line now and then."""
         now = time.monotonic()
         if now >= self._redraw_at:
             self._draw(done)
-        elif not self._live and now >= self._last[1] + _RATE_SECONDS:
+        elif not self.is_live and now >= self._last[1] + _RATE_SECONDS:
             self.report(done, "")
 
     def redraw(self, done: int) -> None:
         """Redraw the bar, if there is one and it was not drawn a moment ago."""
-        if self._live and time.monotonic() >= self._redraw_at:
+        if time.monotonic() >= self._redraw_at:
             self._draw(done)
 
     def _draw(self, done: int) -> None:

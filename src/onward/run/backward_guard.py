@@ -5,7 +5,7 @@ from typing import Any
 from onward import backends
 from onward.checkpoints.kinds import weights_of
 from onward.checkpoints.shards import local_shard
-from onward.dist import world
+from onward.dist import mesh, world
 from onward.errors import OnwardError
 from onward.run.context import Context
 from onward.run.feed import Feed
@@ -26,7 +26,7 @@ class BackwardGuard:
 
     def _needs_step_backward(self, layout: Layout) -> bool:
         sizes, replicas = layout.sizes, self._context.replicas
-        has_one_each = len(sizes) == world.world_size() and not self._context.exact
+        has_one_each = len(sizes) == mesh.data_size() and not self._context.exact
         return (
             layout.is_divided
             and replicas is not None

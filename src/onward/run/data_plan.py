@@ -12,7 +12,7 @@ from onward.data.mix import Mix, mixture_of, parts_of
 from onward.data.shard_stream import ShardStream
 from onward.data.stream import Stream
 from onward.data.timeline import Anchor, Rules, Timeline
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh
 from onward.errors import OnwardError
 
 # The keys of `LoopPlan.data`. Checkpoints hold them, so they must never change.
@@ -44,7 +44,7 @@ def data_of(loader: Loader | None) -> dict[str, Any]:
     if reader.stream is None:
         data[_DROP_LAST] = loader.drop_last
     elif isinstance(reader.stream, Stream) and reader.stream.sharded:
-        data |= {SHARDED: True, _SHARDS: world.world_size()}
+        data |= {SHARDED: True, _SHARDS: mesh.data_size()}
     if isinstance(loader.dataset, Mix) or isinstance(reader.stream, ShardStream):
         data[_SOURCES] = [part.length for part in parts_of(loader.dataset)]
     if isinstance(loader.dataset, Mix):
@@ -168,7 +168,7 @@ def micro_batch_sizes(
     loader: Loader | None, size: int, before: list[int] | None, exact: bool
 ) -> list[int]:
     """Those of a step that has `size` samples, over all ranks."""
-    ranks = world.world_size()
+    ranks = mesh.data_size()
     if exact and (loader is None or not loader.micro_batch_size):
         raise OnwardError(
             "`exact` needs micro-batches that do not depend on the number of ranks. "

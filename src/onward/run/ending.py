@@ -135,6 +135,7 @@ class Ending:
                 "add to. Use `onward.save(path, state)`."
             )
         parts.attempt.check_lock()
+        parts.writer.check_final_is_whole()
         if lifetime is Lifetime.KEPT:
             parts.writer.keep_latest()
         collectives.decided_by_main(parts.writer.save_final)

@@ -10,7 +10,7 @@ from onward.checkpoints.manifest import ENDLESS, EpochPosition, LoopPlan
 from onward.data.fingerprint import fingerprint, same_data
 from onward.data.loader import Loader, reader_of
 from onward.data.timeline import Anchor, Place, Rules, Timeline
-from onward.dist import world
+from onward.dist import mesh, world
 from onward.run import data_plan
 from onward.run.plan import LoopRequest, other_kind_of_loop, total_is_too_low
 
@@ -30,7 +30,7 @@ def plan_epochs(
     total = first + 1 if request.epochs is None else request.epochs
     if previous is not None and total <= first:
         raise total_is_too_low(request, start, first)
-    ranks = [1] * world.world_size()
+    ranks = [1] * mesh.data_size()
     if stored is None:
         epochs = EpochPosition(total, first, start, has_start=True)
         end = None if total > first else step

@@ -11,7 +11,7 @@ from typing import Any
 from onward.checkpoints.manifest import ENDLESS, EpochPosition
 from onward.data.loader import Loader
 from onward.data.own_loader import OwnLoader
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh
 from onward.errors import OnwardError
 from onward.run import loop_entry
 from onward.run.backward_guard import BackwardGuard
@@ -88,8 +88,8 @@ class Epochs:
 
     def _train(self, feed: Feed) -> Generator[int, None, None]:
         plain = self._context.plain_backward
-        seeds = collectives.gather(self._context.scripts_seed.look())
-        self._rank_in_seeds = "" if len(set(seeds)) == 1 else f"/{world.rank()}"
+        seeds = mesh.gather_over_data(self._context.scripts_seed.look())
+        self._rank_in_seeds = "" if len(set(seeds)) == 1 else f"/{mesh.data_rank()}"
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._parts.signals.deferred())
             stack.enter_context(plain.syncing() if plain else contextlib.nullcontext())

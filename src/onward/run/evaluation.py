@@ -11,7 +11,7 @@ from onward import backends
 from onward.data.fingerprint import fingerprint, same_data
 from onward.data.loader import Loader, reader_of
 from onward.data.source import to_device
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh, world
 from onward.dist.seeding import generators_kept
 from onward.errors import OnwardError
 from onward.metrics.entries import Entry, EntryBuffer, in_order, means
@@ -91,7 +91,7 @@ class Evaluation:
         return self._stack.enter_context(contextlib.closing(self._batches()))
 
     def _batch_size(self) -> int:
-        loader, ranks, exact = self._loader, world.world_size(), self._context.exact
+        loader, ranks, exact = self._loader, mesh.data_size(), self._context.exact
         samples = reader_of(loader).samples
         size = loader.micro_batch_size or -(
             -reader_of(loader).rules.size(0) // (1 if exact else ranks)
@@ -172,10 +172,7 @@ class Evaluation:
             )
         places = {number: keys for each in by_rank for number, keys in each.places.items()}
         self._results = logged | {
-            name: _joined(
-                name, [part for each in by_rank for part in each.collected.get(name, ())], places
-            )
-            for name in names
+            name: _joined(name, _collected_once(name, by_rank), places) for name in names
         }
         self._collected, self._places = {}, {}
 
@@ -207,6 +204,15 @@ class Evaluation:
         return self._results
 
 
+def _collected_once(name: str, by_rank: list[_RankResults]) -> list[tuple[int, Any]]:
+    """Of the peers that have the same batches, the first that has collected this name counts."""
+    found: dict[int, list[tuple[int, Any]]] = {}
+    for data_rank, each in zip(mesh.current().data_ranks, by_rank, strict=True):
+        if name in each.collected:
+            found.setdefault(data_rank, each.collected[name])
+    return [part for parts in found.values() for part in parts]
+
+
 def _length(output: Any) -> int | None:
     if backends.tensors_of(output):
         return int(output.shape[0]) if len(output.shape) else None
@@ -216,6 +222,7 @@ def _length(output: Any) -> int | None:
 def _host_copy(output: Any) -> Any:
     """A copy on the host, since the script or the model may reuse the memory."""
     if ops := backends.tensors_of(output):
+        output = output.full_tensor() if ops.shard(output) else output
         return ops.from_numpy(np.array(ops.to_numpy(output)), ops.dtype(output))
     if type(output) in (list, tuple):
         return type(output)(map(_host_copy, output))

@@ -43,6 +43,8 @@ class Evaluator:
         if not isinstance(step, InStep):
             self.end_workers()
         self._loaders.add(loader)
+        if self._parts.resume.mode is not Mode.CATCHING_UP:
+            self._parts.meshing.before_use()
         return Evaluation(
             self._context, name, loader, self._parts.tracked.models(), self._log_results
         )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from onward.checkpoints.manifest import LoopPlan
 from onward.data import split
 from onward.data.loader import Loader, reader_of
-from onward.dist import world
+from onward.dist import mesh
 from onward.errors import OnwardError
 from onward.run import data_plan
 from onward.run.context import Context
@@ -34,7 +34,7 @@ class Layouts:
     def __init__(self, context: Context, loader: Loader | None, plan: LoopPlan, first: int) -> None:
         self._context, self._loader = context, loader
         self._has_own_order = loader is not None and reader_of(loader).has_own_order
-        self._rank, self._ranks = world.rank(), world.world_size()
+        self._rank, self._ranks = mesh.data_rank(), mesh.data_size()
         self.planned = self._made(plan.micro_batches)
         self._known = {self.planned.batch_size: self.planned}
         self.foreseen = [self.planned]

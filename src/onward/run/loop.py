@@ -161,7 +161,6 @@ class Loop:
         if (probe := self._parts.probe) is not None:
             probe.after(step.index, feed)
         self._position.end_step()
-        self._context.watchdog.note_progress()
         is_early = checker.end_step(feed)
         if before_sync is not None:
             before_sync()
@@ -169,7 +168,8 @@ class Loop:
             has_ended = self._carry_out(decision, feed)
         if is_early:
             checker.raise_if_refused()
-        feed.progress.redraw(self._position.step)
+        if feed.progress.is_live:
+            feed.progress.redraw(self._position.step)
         return has_ended
 
     def interrupt(self, error: BaseException) -> None:
@@ -185,6 +185,7 @@ class Loop:
 
     def _carry_out(self, decision: Decision, feed: Feed, *, before_loop: bool = False) -> bool:
         """Return whether the loop has ended."""
+        self._context.watchdog.note_progress()
         if not before_loop:
             feed.note_place(decision.step)
         if decision.ends_loop:

@@ -12,7 +12,7 @@ from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.manifest import ENDLESS, EpochPosition, LoopPlan
 from onward.data.loader import Loader, reader_of
 from onward.data.stream import Stream
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh, world
 from onward.errors import OnwardError
 from onward.run import data_plan, loader_states
 from onward.run.epoch_plan import check_loaders, plan_epochs
@@ -88,16 +88,16 @@ def _plan(
 ) -> LoopPlan:
     context, position, best = parts.context, parts.context.position, parts.writer.best
     saved = parts.resume.pending.manifest if parts.resume.pending else None
-    gathers = bool(saved and saved.checks and saved.checks.gathers)
+    checks = saved.checks if saved and saved.data_size != mesh.data_size() else None
     previous = position.loops[position.loops_entered - 2] if position.loops_entered > 1 else None
     if request.by_epochs:
         plan = plan_epochs(
             request, previous, stored, step=position.step, best_step=best.step if best else None
         )
         if saved is not None and stored is not None and (epochs := plan.epochs):
-            if epochs.ranks_are_fixed and saved.ranks != world.world_size() and plan.end is None:
-                raise OnwardError(_RANKS_ARE_FIXED.format(saved.ranks, world.world_size()))
-            if plan.end is None or saved.ranks == world.world_size():
+            if epochs.ranks_are_fixed and saved.data_size != mesh.data_size() and plan.end is None:
+                raise OnwardError(_RANKS_ARE_FIXED.format(saved.data_size, mesh.data_size()))
+            if plan.end is None or saved.data_size == mesh.data_size():
                 return _with_loaders_checked(parts, plan, epochs)
         return plan
     plan = plan_loop(
@@ -108,8 +108,8 @@ def _plan(
         best_step=best.step if best else None,
         exact=context.exact,
         previous_sources=previous_sources,
-        # A loss that gathers over the ranks then still sees the whole batch.
-        one_per_rank=gathers and saved is not None and saved.ranks != world.world_size(),
+        # A loss that gathers then still sees the whole batch, and a plain `backward` stays right.
+        one_per_rank=bool(checks and (checks.gathers or checks.has_plain_backward)),
         accepts_changes=bool(context.settings.resume),
         skips=position.skips,
     )
@@ -161,6 +161,7 @@ def arrive(parts: Parts, feed: Feed, *, within_epoch: bool = False) -> None:
     context, checkpoint = parts.context, parts.resume.pending
     parts.checker.before_restore(feed, checkpoint)
     parts.resume.arrive()
+    parts.meshing.before_use()
     if checkpoint is not None and feed.plan.end is None:
         _follow_new_schedule(parts, checkpoint)
     if not within_epoch:

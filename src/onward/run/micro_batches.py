@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from onward.data.source import ShortBatch, to_device
-from onward.dist import collectives, world
+from onward.dist import mesh, world
 from onward.dist.replicas import Replicas
 from onward.dist.seeding import generators_kept
 from onward.errors import OnwardError
@@ -54,7 +54,7 @@ class MicroBatches:
     ) -> None:
         self.index, self.feed = index, feed
         self.layout = feed.fixed_layout or feed.layout(index)
-        self.state = _BETWEEN_PASSES
+        self.state, self._count = _BETWEEN_PASSES, len(self.layout.local)
         self._context, self._guard, self._watch = context, guard, watch
         self._failed: _FailedPass | None = None
         self._samples: dict[int, int] = {}  # Of the micro-batches that `collate_fn` has shortened.
@@ -75,14 +75,19 @@ class MicroBatches:
         """Whether the script has asked for any of the step's data."""
         return bool(self._passes or self._loaded)
 
-    def _load(self, count: int) -> None:
-        while len(self._loaded) < count:
-            batch = self.feed.load(self.index, len(self._loaded), len(self.layout.local))
+    def _load_next(self) -> Any:
+        feed, number = self.feed, len(self._loaded)
+        batch = feed.load(self.index, number, self._count)
+        if not feed.is_from_arrays:
             if type(batch) is ShortBatch:
-                batch, self._samples[len(self._loaded)] = batch
-            if not self.feed.is_from_arrays:
-                self._context.recorder.note_batch(batch)
-            self._loaded.append(batch)
+                batch, self._samples[number] = batch
+            self._context.recorder.note_batch(batch)
+        self._loaded.append(batch)
+        return batch
+
+    def _load_rest(self) -> None:
+        while len(self._loaded) < self._count:
+            self._load_next()
 
     def one_pass(self) -> Iterator[Any]:
         context, (sizes, _, local, _, rounds, is_divided) = self._context, self.layout
@@ -96,9 +101,9 @@ class MicroBatches:
         try:
             for round_ in range(rounds):
                 # A rank that has no micro-batch left for this round repeats its last, unweighted.
-                taken = round_ if round_ < len(local) else len(local) - 1
-                self._load(taken + 1)
-                batch, number = self._loaded[taken], local[taken]
+                taken = round_ if round_ < self._count else self._count - 1
+                batch = self._loaded[taken] if taken < len(self._loaded) else self._load_next()
+                number = local[taken]
                 if context.accelerator is not None:
                     batch = to_device(batch, context.accelerator)
                 seed(f"micro-batch/{self.index}/{number}/{self._passes}")
@@ -167,10 +172,10 @@ class MicroBatches:
         if self._samples and over is None and layout.is_divided:
             self._context.findings.notice("collate", "dropped", _DROPPED)
         self._context.recorder.note_loss(loss)
-        if round_ >= len(layout.local) or not layout.sizes[layout.local[round_]]:
+        if round_ >= self._count or not (size := layout.sizes[layout.local[round_]]):
             share = 0.0
         elif over is None:
-            share = replicas.scale * layout.sizes[layout.local[round_]] / layout.batch_size
+            share = replicas.scale * size / layout.batch_size
         elif (count := float(values.hold(over, "over"))) >= 0:
             share = replicas.scale / count if count else 0.0
         else:
@@ -185,7 +190,7 @@ class MicroBatches:
         if self.state is _IN_MICRO_BATCH and self._round:
             return self._repeat_sum(source)
         with generators_kept():
-            self._load(len(self.layout.local))
+            self._load_rest()
             local = [float(values.hold(fn(batch), "the count")) for batch in self._loaded]
         local, total = local if self.layout.sizes[self.layout.local[0]] else [], 0.0
         for part in (part for parts in self._gather(local) for part in parts):
@@ -199,7 +204,7 @@ class MicroBatches:
         watch = self._watch if self.state is _IN_MICRO_BATCH else None
         if watch is not None:
             watch.script_calls_run()
-        by_rank = collectives.gather(local)
+        by_rank = mesh.gather_over_data(local)
         if watch is not None:
             watch.script_continues()
         return by_rank
@@ -233,9 +238,8 @@ class MicroBatches:
             self._context.entries.leave_micro_batch()
         self.state = _OVER
         # After a failed read, the script has chosen to go on without these samples.
-        count = len(self.layout.local)
-        if len(self._loaded) < count and (not self._failed or self.feed.is_stream):
-            self._load(count)
+        if len(self._loaded) < self._count and (not self._failed or self.feed.is_stream):
+            self._load_rest()
         self._loaded = []
         if not self._guard.has_seen_backward:
             self._guard.end_step()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onward import user_code
-from onward.checkpoints import manifest, retention
+from onward.checkpoints import manifest, retention, verification
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.folder import CheckpointFolder
 from onward.config.invocation import Invocation
@@ -78,8 +78,12 @@ def open_folder(
     except OSError as error:
         raise unwritable(folder.path, error, evaluating=folder.is_read_only) from error
 
+    checkpoints = CheckpointFolder(folder.path / "checkpoints")
+    checkpoint, damaged = verification.newest_whole(checkpoints.paths() if claims else [])
+
     def read() -> OpenFolder:
-        checkpoint = _find_checkpoint(claims[0], settings)
+        checkpoints.go_back(checkpoint, damaged, set_aside=not folder.is_read_only)
+        _announce(claims[0], checkpoint, settings)
         return folder._replace(checkpoint=checkpoint, history=_history(claims[0], checkpoint))
 
     return collectives.decided_by_main(read)._replace(claim=claims[0] if claims else None)
@@ -106,11 +110,9 @@ def _history(found: Claim, checkpoint: Checkpoint | None) -> History:
     )
 
 
-def _find_checkpoint(found: Claim, settings: Settings) -> Checkpoint | None:
-    """Verify the checkpoint to continue from, and tell the user what this attempt will do."""
+def _announce(found: Claim, checkpoint: Checkpoint | None, settings: Settings) -> None:
+    """Tell the user what this attempt will do."""
     folder, metadata = found.folder, found.ownership.metadata if found.ownership else None
-    checkpoints = CheckpointFolder(folder.absolute() / "checkpoints")
-    checkpoint = checkpoints.newest_whole(set_aside=metadata is not None)
     if checkpoint is None and metadata is not None and metadata.step:
         raise OnwardError(
             f"{folder} had reached step {metadata.step}, and its checkpoints are gone. "
@@ -127,4 +129,3 @@ def _find_checkpoint(found: Claim, settings: Settings) -> Checkpoint | None:
         )
     else:
         logger.info("Resuming %s at step %d.", folder, checkpoint.step)
-    return checkpoint

@@ -10,7 +10,7 @@ from onward.checkpoints.manifest import LoopPlan
 from onward.data.fingerprint import fingerprint, same_data
 from onward.data.own_loader import OwnLoader
 from onward.data.source import to_device
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh, world
 from onward.errors import OnwardError
 from onward.run.checks import sampling
 from onward.run.context import Context
@@ -56,7 +56,9 @@ class OwnFeed(Feed):
         of_dataset = fingerprint(self.dataset) if world.is_distributed() else []
         count = len(listing.batches) if listing.is_whole else own.length()
         by_rank = collectives.gather((count, xxhash.xxh3_64_intdigest(compared), of_dataset))
-        counts, digests, datasets = zip(*by_rank, strict=True)
+        if mesh.rank_unlike_its_peers([each[:2] for each in by_rank]) is not None:
+            raise OnwardError(mesh.PEERS_DIFFER)
+        counts, digests, datasets = zip(*mesh.first_peers(by_rank), strict=True)
         if len(set(counts)) > 1:
             raise _unequal(", ".join(map(str, counts)))
         if count != 0 and digests[1:] and len(set(digests)) == 1:
@@ -68,7 +70,7 @@ class OwnFeed(Feed):
         if look_alike:
             jobs = ((rows, "load/compared") for rows in self._listing.batches[:2])
             first = list(self._own.read(jobs, self._context.seeder))
-            if len(set(collectives.gather(sampling.tree_digest(first)))) == 1:
+            if len(set(mesh.gather_over_data(sampling.tree_digest(first)))) == 1:
                 raise OnwardError(_SAME_DATA)
 
     def has(self, index: int) -> bool:
@@ -76,7 +78,7 @@ class OwnFeed(Feed):
 
     def _open(self, index: int, skip: int) -> Generator[Any, None, None]:
         self._close_batches()
-        listing, rank = self._listing, world.rank()
+        listing, rank = self._listing, mesh.data_rank()
 
         def jobs() -> Iterator[tuple[Any, str]]:
             for step in itertools.takewhile(self.has, itertools.count(index)):
@@ -131,7 +133,10 @@ class OwnStreamFeed(Feed):
     def _compare_ranks(self, done: int) -> None:
         item = self._ahead[1]
         digest = sampling.tree_digest(item[0]) if item and not done else None
-        has_more, digests = zip(*collectives.gather((item is not None, digest)), strict=True)
+        by_rank = collectives.gather((item is not None, digest))
+        if mesh.rank_unlike_its_peers(by_rank) is not None:
+            raise OnwardError(mesh.PEERS_DIFFER)
+        has_more, digests = zip(*mesh.first_peers(by_rank), strict=True)
         if len(set(has_more)) > 1:
             raise _unequal(f"rank {has_more.index(False)} has only {done}")
         if digests[1:] and digest is not None and len(set(digests)) == 1:

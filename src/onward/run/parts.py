@@ -12,6 +12,7 @@ from onward.run.committer import Committer
 from onward.run.context import Context
 from onward.run.coordinator import Coordinator
 from onward.run.loader_states import LoaderStates
+from onward.run.meshing import Meshing
 from onward.run.probe import Probe
 from onward.run.reporter import Reporter
 from onward.run.resume import Resume
@@ -27,6 +28,7 @@ class Parts:
     tracked: TrackedState
     writer: CheckpointWriter
     context: Context
+    meshing: Meshing
     resume: Resume
     streams: Streams
     loader_states: LoaderStates

@@ -3,7 +3,7 @@
 from typing import Any
 
 from onward.data.source import to_device, without_count
-from onward.dist import world
+from onward.dist import mesh
 from onward.errors import OnwardError
 from onward.run.context import Context
 from onward.run.feed import Feed
@@ -11,7 +11,7 @@ from onward.run.layout import Layout
 
 
 def check_equal_shares(layout: Layout) -> None:
-    if len(layout.sizes) != (ranks := world.world_size()) or len(set(layout.sizes)) > 1:
+    if len(layout.sizes) != (ranks := mesh.data_size()) or len(set(layout.sizes)) > 1:
         raise OnwardError(
             f"`run.batches` gives each rank one equal share of a batch, and {layout.batch_size} "
             f"samples on {ranks} ranks in micro-batches of {max(layout.sizes)} do not allow that. "

@@ -14,9 +14,10 @@ from typing import Any
 from onward.checkpoints import manifest as manifests
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.tracked_state import TrackedState, weights_in
+from onward.checkpoints.verification import verified
 from onward.checkpoints.weights import Weights
 from onward.config.settings import Settings, spelt
-from onward.dist import collectives, world
+from onward.dist import mesh, world
 from onward.errors import CheckpointError, DamageError, OnwardError, listed, nearest
 from onward.run.initial_weights import InitialWeights
 from onward.run.position import Position
@@ -138,7 +139,7 @@ class Resume:
         """
         latest, self._skipped_to = self.pending, end
         assert latest is not None
-        at_end = collectives.decided_by_main(lambda: self._checkpoint_of(end, latest))
+        at_end = self._checkpoint_of(end, latest)
         # If this loop took no step, `at_end` belongs to the loop before it, and is already
         # restored. If it belongs to a later loop, it stands in for a lost one and may not fit yet.
         if (loops := len(at_end.manifest.loops)) > number:
@@ -151,15 +152,14 @@ class Resume:
         plan = latest.manifest.loops[-1]
         if plan.epochs and not plan.is_within_first_epoch:
             self._skipped_to = step = plan.epochs.start if plan.epochs.has_start else latest.step
-            at_start = collectives.decided_by_main(lambda: self._checkpoint_of(step, latest))
+            at_start = self._checkpoint_of(step, latest)
             self._tracked.restore_all(at_start, strict=False)
 
     def _checkpoint_of(self, step: int, latest: Checkpoint) -> Checkpoint:
         if step == latest.step:
             return latest
         try:
-            checkpoint = Checkpoint.open(latest.path.with_name(manifests.folder_name(step)))
-            checkpoint.verify()
+            return verified(latest.path.with_name(manifests.folder_name(step)))
         except DamageError as error:
             problem = (
                 f"{error} It was the end of a loop or an epoch. Without it, the code after that "
@@ -168,9 +168,9 @@ class Resume:
             if not self._settings.resume:
                 way_out = f"Put it back, or accept that with {spelt('resume')}."
                 raise DamageError(f"{problem} {way_out}") from None
-            logger.warning("%s", problem)
+            if world.is_main():
+                logger.warning("%s", problem)
             return latest
-        return checkpoint
 
     def arrive(self) -> None:
         """Give the tracked objects the state for the next step. This ends any catching up."""
@@ -196,10 +196,11 @@ class Resume:
                 f"or start a new run with {spelt('weights')}."
             )
         self._tracked.restore_all(checkpoint, strict=True)
-        if checkpoint.manifest.ranks == world.world_size() or not world.is_main():
+        if checkpoint.manifest.data_size == mesh.data_size() or not world.is_main():
             return
         for name in filter(checkpoint.has_rank_files, checkpoint.kinds):
-            if not checkpoint.files_of(name, verify=False)[0].is_sharded:
+            has_stages = any(checkpoint.stages_of(name).of_ranks)
+            if not has_stages and not checkpoint.files_of(name, verify=False)[0].is_sharded:
                 logger.warning(
                     "`%s` differed between the ranks. The number of ranks has changed, so "
                     "all take rank 0's.",

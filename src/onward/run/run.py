@@ -1,14 +1,14 @@
 """`Run`: what a script holds between `start` and its end."""
 
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from onward import backends
 from onward.checkpoints.retention import Lifetime
 from onward.data.loader import Loader
-from onward.dist import world
+from onward.dist import mesh, world
 from onward.dist.joined import joined
 from onward.dist.plain_backward import give_no_sync
 from onward.errors import OnwardError
@@ -126,11 +126,34 @@ class Run:
                 "a variable still holds its iterator: wrap that in the `for` line itself."
             )
 
+    def mesh(self, *, data: str | Sequence[str] | None = "dp", **axes: int) -> Any:
+        """Arrange the ranks in a grid, for torch's own plans: FSDP, tensor and pipeline parallel.
+
+        Ranks that differ only along axes that are not among `data` are peers. They get the same
+        batch and the same random draws. Call this before `parallel` and `track`.
+
+        Args:
+            data: The axis or the axes along which the ranks share out each batch.
+            **axes: The number of ranks along each axis. One may be -1, for the rest of the ranks.
+                Neighbouring ranks lie along the last axis. In a single process, each has one.
+
+        Returns:
+            A `torch.distributed.DeviceMesh` with these axes.
+
+        Raises:
+            OnwardError: The axes do not fit the number of ranks, or the run is not on torch.
+        """
+        self._check_outside_loop("mesh")
+        is_in_use = bool(self._track_calls or self._parts.context.position.loops_entered)
+        return self._parts.meshing.declare(axes, data, is_in_use=is_in_use)
+
     def parallel(self, model: Model, *, sync: bool = True) -> Model:
         """Move a model to the device, give all ranks rank 0's weights, and sync its gradients.
 
         Args:
-            model: A `torch.nn.Module` or a `paddle.nn.Layer`. It may be sharded with FSDP.
+            model: A `torch.nn.Module` or a `paddle.nn.Layer`. It may be sharded with FSDP or
+                another plan, or be one stage of a pipeline. Its gradients are then averaged along
+                the data axes that the plan leaves out. A model on the meta device is initialised.
             sync: With False, the model is only moved to the device, and each rank keeps and saves
                 its own weights. That is for a script or an optimizer that exchanges the gradients
                 itself, and for ranks that differ on purpose.
@@ -146,8 +169,7 @@ class Run:
                 f"This is a {backend.name} model, and the run did not start with {backend.name}. "
                 "Import it before `start`. If the script imports both, set `framework`."
             )
-        if not backend.sync.is_sharded(model):
-            backend.devices.place(model, self.device)
+        self._parts.meshing.prepare(model, sync=sync)
         context.replicas.add(model, sync=sync)
         give_no_sync(model)
         return model
@@ -280,7 +302,7 @@ class Run:
         return _Pass(lambda: self._begin(self._epochs.lone_pass(checked)), loader)
 
     def gather(self, x: Any) -> Any:
-        """Join a tensor from all ranks along its first axis, with gradients.
+        """Join a tensor from all data ranks along its first axis, with gradients.
 
         A loss of the result, such as a contrastive one, gives the gradient that one process would
         compute on the whole batch. All ranks must call, and all must call `backward`.
@@ -307,13 +329,13 @@ class Run:
         if (
             isinstance(step, MicroBatches)
             and step.is_in_pass
-            and len(step.layout.sizes) > world.world_size()
+            and len(step.layout.sizes) > mesh.data_size()
         ):
             raise OnwardError(
                 "`run.gather` would join only one micro-batch of each rank, and not the whole "
                 "batch. Leave out `micro_batch_size`, or use more ranks."
             )
-        return joined(x, context.backend) if world.is_distributed() else x
+        return joined(x, context.backend) if mesh.data_size() > 1 else x
 
     def evaluate(self, name: str, loader: Any) -> Evaluation:
         """Go through each sample once, in eval mode and without gradients.

@@ -52,6 +52,7 @@ from onward.run.epochs import Epochs
 from onward.run.evaluator import Evaluator
 from onward.run.loader_states import LoaderStates
 from onward.run.loop import Loop
+from onward.run.meshing import Meshing
 from onward.run.opening import OpenFolder, open_folder
 from onward.run.parts import Parts
 from onward.run.position import Position
@@ -248,6 +249,7 @@ def _assemble(
         tracked=tracked,
         writer=writer,
         context=context,
+        meshing=Meshing(context, cleanup),
         resume=resume,
         streams=streams,
         loader_states=LoaderStates(),

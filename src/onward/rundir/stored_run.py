@@ -97,6 +97,7 @@ class StoredRun:
             CheckpointError: There is no such checkpoint, it is damaged, or an object does not fit.
         """
         # These import NumPy, which reading a run's metrics does not need.
+        from onward.checkpoints.stages import Saved
         from onward.checkpoints.tracked import Tracked
         from onward.rundir.sources import checkpoint_at
 
@@ -109,10 +110,10 @@ class StoredRun:
             contents = {}
             for name in objects:
                 saved = checkpoint.saved_as(name, step)
-                contents[name] = checkpoint.files_of(saved), checkpoint.extras_of(saved)
+                contents[name] = Saved.whole(checkpoint, saved), checkpoint.extras_of(saved)
         for name, obj in objects.items():
-            records, extras = contents[name]
-            Tracked(name, obj).restore(records, extras=extras)
+            files, extras = contents[name]
+            Tracked(name, obj).restore(files, extras=extras)
         return checkpoint.step
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import paddle
 
 from onward.backends.paddle.training import bare, gradient, is_trainable
-from onward.backends.protocol import Tensor, Wrapper
+from onward.backends.protocol import Subgroup, Tensor, Wrapper
 
 
 def reached(loss: Tensor) -> set[int] | None:
@@ -19,6 +19,10 @@ def reached(loss: Tensor) -> set[int] | None:
 class _Wrapper:
     WORKS_IN_MICRO_BATCHES: ClassVar[bool] = False
     _parallel: Any
+
+    def ranks(self) -> list[int]:
+        group = getattr(self._parallel, "group", None)
+        return list(group.ranks if group else range(paddle.distributed.get_world_size()))
 
     def prepare(self) -> None:
         """It sends no buffers, and keeps its groups of gradients as they are."""
@@ -94,5 +98,5 @@ class _Reducer:
         return self._parallel(loss)
 
 
-def reducer(model: Any) -> _Reducer:
+def reducer(model: Any, group: Subgroup | None = None) -> _Reducer:
     return _Reducer(model)

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from onward.backends import arrays
-from onward.backends.protocol import Array, Tensor
+from onward.backends.protocol import Array, Tensor, Terms
 from onward.errors import OnwardError
 
 NAME = "paddle"
@@ -73,7 +73,7 @@ def shard(x: Tensor) -> None:
     return None
 
 
-def sharded_like(piece: Tensor, like: Tensor) -> Tensor:
+def sharded_like(piece: Tensor, like: Tensor, terms: Terms = ()) -> Tensor:
     return piece
 
 
@@ -107,6 +107,9 @@ def from_numpy(array: Array, dtype: str | None = None) -> Tensor:
         # Not `from_dlpack`, whose tensors can deadlock when they are freed.
         return paddle.Tensor(value=array, place=_HOST, zero_copy=True)
     return paddle.to_tensor(array, place=_HOST)
+
+
+wrap: Callable[[Array], Any] = from_numpy
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:

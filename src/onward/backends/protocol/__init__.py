@@ -9,8 +9,9 @@ import dataclasses
 from onward.backends.protocol.data import Data, LoaderParts
 from onward.backends.protocol.devices import Devices
 from onward.backends.protocol.group import Group, KeyValueStore
+from onward.backends.protocol.meshes import Meshes, Subgroup
 from onward.backends.protocol.sync import Reducer, Sync, Wrapper
-from onward.backends.protocol.tensors import Array, Tensor, Tensors
+from onward.backends.protocol.tensors import Array, Region, Shard, Tensor, Tensors, Terms
 from onward.backends.protocol.training import Kind, Training
 
 __all__ = [
@@ -22,10 +23,15 @@ __all__ = [
     "KeyValueStore",
     "Kind",
     "LoaderParts",
+    "Meshes",
     "Reducer",
+    "Region",
+    "Shard",
+    "Subgroup",
     "Sync",
     "Tensor",
     "Tensors",
+    "Terms",
     "Training",
     "Wrapper",
 ]
@@ -41,6 +47,7 @@ class Backend:
     sync: Sync
     data: Data
     group: Group
+    meshes: Meshes | None = None
 
     @property
     def name(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
+from onward.backends.protocol.meshes import Subgroup
 from onward.backends.protocol.tensors import Tensor
 
 
@@ -23,6 +24,9 @@ class Wrapper(Protocol):
     """A DDP wrapper that the script has made itself. Two for the same wrapper are equal."""
 
     WORKS_IN_MICRO_BATCHES: ClassVar[bool]  # Whether it averages there until it is switched off.
+
+    def ranks(self) -> list[int]:
+        """Those over which it averages."""
 
     def prepare(self) -> None:
         """Let it average the gradients, in an order that a resume repeats. All ranks must call.
@@ -63,14 +67,13 @@ class Sync(Protocol):
         """From within a backward pass, ask for a call once all its gradients are there."""
 
     def wrappers(self, model: Any) -> list[Wrapper]:
-        """The script's own DDP wrappers in or around the model.
-
-        Raises:
-            OnwardError: If one of them spans only some of the ranks.
-        """
+        """The script's own DDP wrappers in or around the model."""
 
     def is_sharded(self, model: Any) -> bool:
         """Whether each rank holds a part of the model, which then syncs its own gradients."""
 
-    def reducer(self, model: Any) -> Reducer:
-        """Make a reducer for the parameters that are trainable now. All ranks must call."""
+    def reducer(self, model: Any, group: Subgroup | None = None) -> Reducer:
+        """Make a reducer for the parameters that are trainable now.
+
+        It averages over the `group`, or else over all ranks, and all of those must call.
+        """

@@ -1,12 +1,26 @@
 """The protocol for tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 Tensor = Any
 Array = NDArray[Any]
+
+# A part of a tensor. For each axis, it has the start and the length of each run of indices.
+Region = tuple[tuple[tuple[int, int], ...], ...]
+# Where the ranks along an axis of a mesh each hold one term of a tensor's value: that axis, the
+# operation that combines the terms, such as "sum" or "norm 2", and the number of this rank's term.
+Terms = tuple[tuple[int, str, int], ...]
+
+
+class Shard(NamedTuple):
+    """What one rank holds of a tensor that is spread over several."""
+
+    values: Tensor
+    region: Region
+    terms: Terms = ()
 
 
 class Tensors(Protocol):
@@ -19,6 +33,7 @@ class Tensors(Protocol):
     """
 
     NAME: str  # "torch", "paddle" or "numpy".
+    wrap: Callable[[Array], Tensor]  # `from_numpy` for NumPy's own types, as fast as it can be.
 
     def is_tensor(self, value: Any) -> bool:
         """Whether `value` is a tensor of this framework."""
@@ -54,14 +69,18 @@ class Tensors(Protocol):
             ValueError: If the parts do not make a valid tensor, as when an index is out of range.
         """
 
-    def shard(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
-        """This rank's piece of a sharded tensor, and the index in `x` at which the piece starts.
+    def shard(self, x: Tensor) -> Shard | None:
+        """This rank's shard, or None if `x` is an ordinary tensor.
 
-        Returns None if `x` is whole.
+        Raises:
+            TypeError: If `x` is spread in a way that cannot be stored.
         """
 
-    def sharded_like(self, piece: Tensor, like: Tensor) -> Tensor:
-        """A tensor that is sharded in the same way as `like`, with `piece` as this rank's piece."""
+    def sharded_like(self, piece: Tensor, like: Tensor, terms: Terms = ()) -> Tensor:
+        """A tensor that is sharded as `like` is, with `piece` as this rank's values.
+
+        They are one of the `terms` if any are given, whatever terms `like` has.
+        """
 
     def to_numpy(self, x: Tensor) -> Array:
         """The values of `x` on the host, sharing its memory where that is possible.

@@ -18,7 +18,7 @@ from onward.backends.protocol import Array, KeyValueStore
 dist: Any = torch.distributed  # Its annotations leave out much of it.
 
 # The `timeout` setting decides when a stalled job ends, so the collectives must not give up first.
-_PATIENCE = datetime.timedelta(days=7)
+PATIENCE = datetime.timedelta(days=7)
 _BUCKET_BYTES = 250 * 2**20
 
 
@@ -33,23 +33,27 @@ def join(rank: int, size: int, local_rank: int, store_file: str | None) -> None:
     # arguments of the module's functions would hold it, and it could never be freed.
     importlib.import_module("torch.distributed.nn.functional")
     gpus = torch.cuda.is_available() and dist.is_nccl_available()
-    store = dist.FileStore(store_file, size) if store_file else _store_at_master(rank, size)
+    if size == 1:  # A mesh needs a group even then.
+        store = dist.HashStore()
+        network.keep_gloo_on_loopback()
+    else:
+        store = dist.FileStore(store_file, size) if store_file else _store_at_master(rank, size)
     # NCCL starts at the first collective on a GPU, and waits on this store for the other ranks.
     # torch gives the group's timeout only to a store that it has made itself.
-    store.set_timeout(_PATIENCE)
+    store.set_timeout(PATIENCE)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if gpus else "gloo",
         store=dist.PrefixStore("default", store),
         rank=rank,
         world_size=size,
-        timeout=_PATIENCE,
+        timeout=PATIENCE,
     )
 
 
 def _store_at_master(rank: int, size: int) -> Any:
     """Connect to the store, and give gloo an interface that reaches the other ranks."""
-    store = next(dist.rendezvous("env://", rank, size, timeout=_PATIENCE))[0]
-    seconds = _PATIENCE.total_seconds()
+    store = next(dist.rendezvous("env://", rank, size, timeout=PATIENCE))[0]
+    seconds = PATIENCE.total_seconds()
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It has the last attempt's keys.
         store = dist.PrefixStore(handshake.fresh_prefix(Store(store), rank, size, seconds), store)
 
@@ -120,7 +124,7 @@ def counting() -> AbstractContextManager[Callable[[], int]]:
     return nullcontext(count)
 
 
-def _collective(call: Callable[..., Any], *arrays: Array) -> None:
+def on_arrays(call: Callable[..., Any], *arrays: Array) -> None:
     """Run a collective that writes its result into the first array.
 
     It works on the arrays' own memory, unless the script made a group that has only NCCL. The
@@ -136,20 +140,24 @@ def _collective(call: Callable[..., Any], *arrays: Array) -> None:
 
 
 def all_gather(rows: Array, local: Array) -> None:
-    _collective(lambda whole, part: dist.all_gather(list(whole), part), rows, local)
+    on_arrays(lambda whole, part: dist.all_gather(list(whole), part), rows, local)
 
 
 def all_reduce(array: Array) -> None:
-    _collective(dist.all_reduce, array)
+    on_arrays(dist.all_reduce, array)
 
 
 def broadcast(array: Array, source: int) -> None:
-    _collective(lambda x: dist.broadcast(x, source), array)
+    on_arrays(lambda x: dist.broadcast(x, source), array)
 
 
 def broadcast_tensors(tensors: Sequence[torch.Tensor], /) -> None:
+    broadcast_within(dist.group.WORLD, tensors)
+
+
+def broadcast_within(group: Any, tensors: Sequence[torch.Tensor]) -> None:
     # As DDP does it: one collective for each type. `.data` keeps autograd's versions as they are.
-    dist._broadcast_coalesced(dist.group.WORLD, [x.data for x in tensors], _BUCKET_BYTES, 0)
+    dist._broadcast_coalesced(group, [x.data for x in tensors], _BUCKET_BYTES, 0)
 
 
 def sum_tensor(x: torch.Tensor) -> torch.Tensor:

@@ -40,10 +40,16 @@ def parameters(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _is_split(optimizer: Any) -> bool:
+def is_split(optimizer: Any) -> bool:
     """Whether it is like `ZeroRedundancyOptimizer`, whose `optim` has this rank's moments."""
     local = getattr(optimizer, "optim", None)
     return isinstance(local, Optimizer) and hasattr(optimizer, "consolidate_state_dict")
+
+
+def owned(split: Any) -> list[int]:
+    """The numbers of the parameters whose moments this rank has."""
+    numbers = {id(parameter): number for number, parameter in enumerate(parameters(split))}
+    return [numbers[id(parameter)] for parameter in parameters(split.optim)]
 
 
 def _has_torchs_layout(state: Any) -> bool:
@@ -59,7 +65,7 @@ def _numbered_groups(optimizer: Any) -> list[dict[str, Any]]:
 
 
 def state(optimizer: Any) -> dict[Any, Any]:
-    if _is_split(optimizer):  # Its own `state_dict` needs all ranks' moments on one rank.
+    if is_split(optimizer):  # Its own `state_dict` needs all ranks' moments on one rank.
         local = optimizer.optim.state
         moments = {n: local[p] for n, p in enumerate(parameters(optimizer)) if p in local}
         return {"state": moments, "param_groups": _numbered_groups(optimizer)}
@@ -70,7 +76,7 @@ def state(optimizer: Any) -> dict[Any, Any]:
 
 
 def load(optimizer: Any, state: dict[Any, Any]) -> None:
-    if _is_split(optimizer):
+    if is_split(optimizer):
         _load_split(optimizer, state)
         return
     holders = [each for each in (optimizer, *inner(optimizer)) if hasattr(each, "param_groups")]
@@ -94,9 +100,7 @@ def _load_whole(optimizer: Any, holders: list[Any], state: dict[Any, Any]) -> No
 
 def _load_split(optimizer: Any, state: dict[Any, Any]) -> None:
     _set_groups(optimizer, state["param_groups"])
-    numbers = {id(parameter): number for number, parameter in enumerate(parameters(optimizer))}
-    owned = [numbers[id(parameter)] for parameter in parameters(optimizer.optim)]
-    moments = {i: state["state"][n] for i, n in enumerate(owned) if n in state["state"]}
+    moments = {i: state["state"][n] for i, n in enumerate(owned(optimizer)) if n in state["state"]}
     pairs = zip(_numbered_groups(optimizer.optim), state["param_groups"], strict=True)
     groups = [{**local, **saved, "params": local["params"]} for local, saved in pairs]
     load(optimizer.optim, {"state": moments, "param_groups": groups})

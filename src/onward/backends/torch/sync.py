@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from onward.backends.protocol import Wrapper
+from onward.backends.protocol import Subgroup, Wrapper
 from onward.backends.torch.training import bare
 from onward.errors import OnwardError
 
@@ -38,10 +38,13 @@ class _Wrapper:
     WORKS_IN_MICRO_BATCHES: ClassVar[bool] = True
     _ddp: Any
 
+    def ranks(self) -> list[int]:
+        return list(torch.distributed.get_process_group_ranks(self._ddp.process_group))
+
     def prepare(self) -> None:
         self._ddp.broadcast_buffers = False
         # Two ranks add in the same order whatever the buckets are.
-        if torch.distributed.get_world_size() > 2 and not (
+        if self._ddp.process_group.size() > 2 and not (
             self._ddp.find_unused_parameters or self._ddp.static_graph
         ):
             self._settle_buckets()
@@ -101,12 +104,6 @@ def after_this_backward(callback: Callable[[], None]) -> None:
 
 def wrappers(model: nn.Module) -> list[Wrapper]:
     found = [layer for layer in model.modules() if isinstance(layer, DistributedDataParallel)]
-    if any(each.process_group.size() != torch.distributed.get_world_size() for each in found):
-        raise OnwardError(
-            "This model's DDP spans only some of the ranks, but a run averages gradients over all "
-            "of them. Make the DDP wrapper without `process_group`, or leave the exchange to it "
-            "with `run.parallel(model, sync=False)`."
-        )
     return [_Wrapper(each) for each in found]
 
 
@@ -148,11 +145,15 @@ class _Reducer:
     any number of times.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, group: Any) -> None:
         # Without `find_unused_parameters` DDP rebuilds its buckets after a process's first step,
         # so a resumed run on three or more ranks would add in another order.
         self._ddp = DistributedDataParallel(
-            _Holder(bare(model)), find_unused_parameters=True, init_sync=False, **_NO_BUFFER_SYNC
+            _Holder(bare(model)),
+            process_group=getattr(group, "process_group", None),
+            find_unused_parameters=True,
+            init_sync=False,
+            **_NO_BUFFER_SYNC,
         )
 
     def arm(self, loss: Tensor, accumulated: bool) -> Tensor:
@@ -165,5 +166,5 @@ class _Reducer:
         return armed
 
 
-def reducer(model: nn.Module) -> _Reducer:
-    return _Reducer(model)
+def reducer(model: nn.Module, group: Subgroup | None = None) -> _Reducer:
+    return _Reducer(model, group)

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from onward.backends import arrays
 from onward.backends.protocol import Array
-from onward.backends.torch import pinned
+from onward.backends.torch import dtensors, pinned
 
 NAME = "torch"
 
@@ -91,30 +91,12 @@ def _checked_on_host(parts: dict[str, Any]) -> Tensor:
         raise ValueError(str(error)) from None
 
 
-def shard(x: Any) -> tuple[Tensor, tuple[int, ...]] | None:
-    if type(x).__name__ != "DTensor":  # By name, since importing the class takes half a second.
-        return None
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    if any(each.is_partial() or type(each).__name__ == "_StridedShard" for each in x.placements):
-        raise TypeError(f"a tensor that is spread as {x.placements}")
-    _, offset = compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)
-    return x.detach().to_local(), tuple(offset)
-
-
-def sharded_like(piece: Tensor, like: Any) -> Tensor:
-    from torch.distributed.tensor import DTensor
-
-    return DTensor.from_local(
-        piece.to(like.device),
-        like.device_mesh,
-        like.placements,
-        shape=like.shape,
-        stride=like.stride(),
-    )
+shard, sharded_like = dtensors.shard, dtensors.sharded_like
 
 
 def to_numpy(x: Tensor) -> Array:
+    if type(x) is not Tensor:
+        x = dtensors.arrived(x)
     if x.dtype in _CARRIERS:
         x = x.detach().resolve_conj().view(_CARRIERS[x.dtype])
     # `numpy` would wait for the device while it holds the interpreter's lock. This rank's other
@@ -125,6 +107,9 @@ def to_numpy(x: Tensor) -> Array:
 def from_numpy(array: Array, dtype: str | None = None) -> Tensor:
     x = torch.from_numpy(array)
     return x.view(getattr(torch, dtype)) if dtype and dtype in arrays.CARRIERS else x
+
+
+wrap: Callable[[Array], Any] = torch.from_numpy
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:

@@ -11,7 +11,7 @@ from onward.data.shards.formats import ByFunction, Format, format_of
 from onward.data.shards.reader import AtEnd, ShardReader, first_position, log_skip
 from onward.data.shards.workers import Workers
 from onward.data.timeline import whole_number
-from onward.dist import world
+from onward.dist import mesh
 from onward.dist.seeding import generators_kept
 from onward.errors import OnwardError
 
@@ -96,5 +96,5 @@ def _samples_in_order(recipe: Recipe) -> Iterator[Any]:
     empty: list[int] = []
     while not empty:
         with generators_kept():
-            samples, empty = reader.take([world.rank()] * 64, AtEnd.STOP)
+            samples, empty = reader.take([mesh.data_rank()] * 64, AtEnd.STOP)
         yield from (samples[slot] for slot in sorted(samples))

@@ -21,7 +21,7 @@ from onward.data.shards.lanes import Lanes, Pass
 from onward.data.shards.ledger import Ledger, Position
 from onward.data.shards.supply import DIFFERENT, Supply
 from onward.data.shards.workers import Workers
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh, world
 from onward.errors import OnwardError
 
 logger = logging.getLogger("onward")
@@ -75,12 +75,12 @@ class ShardReader:
         """
         self._recipe, self._later, self._on_skip = recipe, later, on_skip
         self._workers, self._source = workers, source
-        self._unit, self._rank = recipe.pack or 1, world.rank()
+        self._unit, self._rank = recipe.pack or 1, mesh.data_rank()
         self.places: dict[int, tuple[int, int]] = {}
         self._rests: dict[int, list[int]] = {}  # By lane, until a pass that is in order ends.
         self._steps, self._rest, self._skipped = position.steps, position.rest, position.skipped
         self._taken = 0  # The steps since this reader was made.
-        self._solo_steps = solo_steps if world.is_distributed() else sys.maxsize
+        self._solo_steps = solo_steps if mesh.data_size() > 1 else sys.maxsize
         self._exchange = collectives.Exchange()
         self._open(
             position.of if position.marks else later._replace(epoch=position.of.epoch),
@@ -226,7 +226,9 @@ class ShardReader:
         if ledger.stop and ledger.stop.error:
             raise OnwardError(ledger.stop.error)
         if has_rest:
-            self._rests[lane] = (rest if self._is_solo else self._exchange(rest)[reader]).tolist()
+            self._rests[lane] = (
+                rest if self._is_solo else mesh.first_peers(self._exchange(rest))[reader]
+            ).tolist()
         del self._ledgers[lane]
         # In the order of the lanes, the rows do not depend on the batch size.
         if not (self._lanes.of.in_order and self._ledgers):

@@ -14,7 +14,7 @@ from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.kinds import weights_of
 from onward.checkpoints.manifest import ForChecks
 from onward.checkpoints.tracked_state import TrackedState
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh, world
 from onward.dist.tally import UNEQUAL
 from onward.errors import OnwardError, listed
 from onward.run.attempt import Attempt
@@ -62,7 +62,7 @@ class Checker:
         self._loop_start = 0  # The step.
         self._is_checked = True  # Whether the script has taken no step since the checks last ran.
         self._same_gradients = 0  # In how many of the loop's first steps.
-        self._gathers = False
+        self._gathers = self._has_had_losses = False
         self._weights_wanted = set(steps_with_weights)
         self._next_weights_at = 0.0
         self._fit_was_seen: int | None = None  # At the sync point after this step.
@@ -97,7 +97,10 @@ class Checker:
             self._resume_checks.reload(feed)
         survey = self._untracked.survey()
         parallel.notice_own_wrappers(self._context, survey)
+        parallel.check_peers(self._context, survey)
         parallel.check_parallel(self._context, self._tracked.objects)
+        if not self._position.step:
+            ranks.look_for_equal_shards(self._context)
         self._untracked.begin_loop(survey, is_resumed=bool(checkpoint and checkpoint.step))
         self._counters.begin_loop(survey)
         self._fit.begin_loop()
@@ -150,6 +153,8 @@ class Checker:
         self._same_gradients += observed.same_gradients
         if self._same_gradients == FIRST_STEPS:
             self._findings.notice("ranks", "batch", _ONE_BATCH)
+        if observed.peers_differ:
+            self._findings.notice("ranks", "peers", mesh.PEERS_DIFFER)
         if observed.uneven_buffers:
             self._findings.notice("exact", "buffers", _uneven(observed.uneven_buffers))
         may_stop, self._steps_that_may_stop = (
@@ -186,6 +191,7 @@ class Checker:
             self._next_weights_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
         elif has_trained and not self._context.recorder.has_losses:
             self._note_weights()  # After a plain `backward`, only they show the computation.
+        self._has_had_losses |= self._context.recorder.has_losses
         rows = self._context.recorder.drain(self._resume_checks.conditions)
         if len(rows) and self._feed is not None and self._feed.is_from_arrays:
             rows[:, BATCH] = 0  # Only the last step's is taken, for a resume to load it again.
@@ -210,7 +216,8 @@ class Checker:
         self._findings.record(found, may_stop=False)
         if (plain := self._context.plain_backward) is not None:
             plain.tally.after_sync()
-            if len({report.backward_passes for report in decision.reports}) > 1:
+            current, passes = mesh.current(), [each.backward_passes for each in decision.reports]
+            if any(len({passes[n] for n in each}) > 1 for each in current.partition(current.data)):
                 raise OnwardError(UNEQUAL)
         self._resume_checks.at_sync([each.digests for each in decision.reports], world.rank(), feed)
 
@@ -224,11 +231,12 @@ class Checker:
             self._dataset.look()
         self._next_weights_at = 0.0  # A resume from here should soon have weights to compare.
         changed = self._counters.changed(survey)
+        by_rank = collectives.gather((self._dataset.is_fixed, self._has_had_losses))
         return ForChecks(
             attempt=self._attempt.number or 0,
             last=self._resume_checks.last,
             contents=list(self._dataset.contents),
-            data_is_fixed=all(collectives.gather(self._dataset.is_fixed))
+            data_is_fixed=all(is_fixed for is_fixed, _ in by_rank)
             and (saved is None or saved.data_is_fixed),
             counters={
                 **(saved.counters if saved else {}),
@@ -236,6 +244,7 @@ class Checker:
             },
             passes=counters.passes_of_loaders(survey),
             gathers=self._gathers or (saved is not None and saved.gathers),
+            has_plain_backward=mesh.is_declared() and not any(has for _, has in by_rank),
         )
 
 

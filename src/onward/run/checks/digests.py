@@ -65,6 +65,11 @@ class Recorder:
         """Whether a step since the last `drain` has given its loss to `step.backward`."""
         return bool(self._losses)
 
+    @property
+    def last_batch(self) -> int:
+        """The digest of the batch of the last step that was finished."""
+        return self._steps[-2]
+
     def note_weights(self, step: int, digest: int) -> None:
         self._weights[step] = short(digest)
 

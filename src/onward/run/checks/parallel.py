@@ -7,7 +7,7 @@ from onward import backends
 from onward.checkpoints.kinds import identity_of, members, weights_of
 from onward.checkpoints.shards import local_shard
 from onward.checkpoints.tracked import Tracked
-from onward.dist import world
+from onward.dist import spread, world
 from onward.errors import OnwardError
 from onward.run.checks.coverage import plain_kind
 from onward.run.checks.survey import Survey
@@ -26,6 +26,23 @@ def notice_own_wrappers(context: Context, survey: Survey) -> None:
     for model in candidates:
         if backends.owner_of(model) is context.backend:
             context.replicas.notice_wrappers(model)
+
+
+def check_peers(context: Context, survey: Survey) -> None:
+    """Look for a model on a mesh, such as a teacher, that `run.parallel` has not seen."""
+    if context.backend is None or not world.is_distributed():
+        return
+    judged = {id(p) for model in context.parallel_models for p in weights_of(model)}
+    every = [*survey.coverage.models, *(each.value for each in survey.variables)]
+    models = (
+        x for x in every if plain_kind(x) == "model" and backends.owner_of(x) is context.backend
+    )
+    found = [(model, weights_of(model)) for model in models]
+    # Whole models come first, since a layer alone does not show that FSDP shards it.
+    for obj, weights in sorted(found, key=lambda pair: -len(pair[1])):
+        if judged.isdisjoint(map(id, weights)):
+            spread.check_peers_share_batch(obj, context.backend)
+        judged.update(map(id, weights))
 
 
 def check_parallel(context: Context, objects: Mapping[str, Tracked]) -> None:

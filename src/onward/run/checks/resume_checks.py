@@ -7,10 +7,12 @@ import xxhash
 
 from onward.backends.protocol import Array
 from onward.checkpoints.checkpoint import Checkpoint
+from onward.checkpoints.kinds import weights_of
 from onward.checkpoints.manifest import LastStep
+from onward.checkpoints.shards import shard_of
 from onward.checkpoints.tracked_state import TrackedState
 from onward.config.settings import spelt
-from onward.dist import collectives
+from onward.dist import collectives, mesh
 from onward.errors import OnwardError
 from onward.run import data_plan
 from onward.run.attempt import Attempt
@@ -59,7 +61,14 @@ class ResumeChecks:
         sizes = [] if feed.plan.epochs else feed.plan.micro_batches  # Each pass has its own.
         if sizes and feed.fixed_layout is None and feed.loader is not None:
             sizes = [feed.loader.micro_batch_size or -len(sizes)]
-        local = self._environment(), self._attempt.count_changes(), sizes
+        local = [self._environment(), self._attempt.count_changes(), sizes]
+        if mesh.is_declared():  # Another plan adds in another order.
+            shards = (shard_of(p) for model in context.parallel_models for p in weights_of(model))
+            local += [
+                mesh.current().axes,
+                mesh.data_size(),
+                [each and each.region for each in shards],
+            ]
         by_rank = collectives.gather((repeats, local))
         digest = xxhash.xxh3_64_intdigest(json.dumps(by_rank).encode())
         self.conditions = digests.short(digest) if all(each for each, _ in by_rank) else 0

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from onward.checkpoints.kinds import weights_of
 from onward.checkpoints.shards import is_sharded
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh, world
 from onward.run.checks import sampling
 from onward.run.context import Context
 
@@ -19,6 +19,7 @@ class Observed(NamedTuple):
 
     same_gradients: bool  # Whether each rank computed the same gradient of its own.
     gathers: bool  # Whether the script used a collective between a batch and `step.backward`.
+    peers_differ: bool  # Whether ranks that need the same batch have had different ones.
     uneven_buffers: list[str]  # With `exact`, those that differ from micro-batch to micro-batch.
 
 
@@ -32,6 +33,8 @@ class StepWatch:
         self._count: Callable[[], int] = lambda: 0
         self._counted, self._gathers = 0, False
         if context.replicas is None or not world.is_distributed():
+            return
+        if mesh.data_size() == 1:
             return
         if is_first and not context.in_lockstep:  # FSDP has collectives in its forward pass.
             self._count = self._stack.enter_context(world.group().counting())
@@ -74,12 +77,15 @@ class StepWatch:
         """The step is over. All ranks must call."""
         self.close()
         sizes = [float(size) for size in self._gradient_sizes]
-        by_rank = collectives.gather((sizes, self._gathers, self._buffers))
+        batch = self._context.recorder.last_batch
+        by_rank = collectives.gather((sizes, self._gathers, batch, self._buffers))
+        firsts = mesh.first_peers(by_rank)
         # A rank's micro-batches are compared in the first pass, where all start from equal buffers.
         after = [digests for *_, buffers in by_rank for digests in buffers]
         return Observed(
-            same_gradients=any(sizes) and all(each[0] == sizes for each in by_rank),
+            same_gradients=any(firsts[0][0]) and all(each[0] == firsts[0][0] for each in firsts),
             gathers=any(each[1] for each in by_rank),
+            peers_differ=mesh.rank_unlike_its_peers([each[2] for each in by_rank]) is not None,
             uneven_buffers=[
                 key for key in (after[0] if after else ()) if len({x.get(key) for x in after}) > 1
             ],
