@@ -4,14 +4,15 @@ PYTHON ?= python3
 NEEDS_demo := -e . scikit-learn
 FOR_TESTS := -e '.[parquet,plot,report,s3,slurm,tensorboard,zstd]' paddlepaddle scikit-learn \
 	pytest pytest-xdist pytest-timeout hypothesis psutil 'moto[server]' playwright \
-	asyncssh paramiko pillow datasets gymnasium hydra-core ipykernel tensorboard torchmetrics
-NEEDS_test := $(FOR_TESTS) ruff mypy types-PyYAML import-linter mkdocs 'mkdocstrings[python]'
+	asyncssh paramiko pillow datasets gymnasium hydra-core ipykernel tensorboard torchmetrics \
+	mlflow-skinny wandb
+NEEDS_test := $(FOR_TESTS) ruff mypy types-PyYAML import-linter mkdocs
 OLD_TOOLS := aiobotocore==2.13.1 boto3==1.34.131 moto==5.0.11 cfn-lint==1.8.2 datasets==2.19.2 \
 	huggingface-hub==0.24.7 pandas==2.1.4 pyarrow==15.0.2 scikit-learn==1.4.2 scipy==1.11.4
 NEEDS_bench := -e '.[parquet,plot,report]' paddlepaddle accelerate hydra-core lightning-fabric mmengine \
 	torchdata datasets peft pillow transformers webdataset zephon
 
-.PHONY: demo test oldest bench chaos scripts
+.PHONY: demo test oldest bench chaos scripts reference
 .PRECIOUS: .venv-%/ready
 
 demo: .venv-demo/ready
@@ -32,6 +33,9 @@ oldest: .venv-oldest/ready
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/run.py $(ONLY)
+
+reference: .venv-test/ready
+	.venv-test/bin/python docs/make_reference.py
 
 chaos: .venv-test/ready
 	.venv-test/bin/python tests/support/chaos.py --faults 200

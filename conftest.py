@@ -9,6 +9,9 @@ from hypothesis import HealthCheck, settings
 
 os.environ.update(OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
 os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy-secret")
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline"
+)
 # A run takes a GPU if it sees one, and each rank needs its own. So the GPUs are hidden, before any
 # framework is imported. The workers of pytest-xdist inherit both variables.
 os.environ.setdefault("TEST_HIDDEN_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))

@@ -1,37 +1,38 @@
 site_name: onward
 nav:
   - index.md
-  - guarantees.md
-  - run.md
-  - epochs.md
-  - configs.md
-  - checks.md
-  - data.md
-  - shards.md
-  - logging.md
-  - checkpoints.md
-  - branches.md
-  - mirror.md
-  - devices.md
-  - gpus.md
-  - command.md
-  - recipes.md
-  - examples.md
-  - moving.md
+  - tutorial.md
+  - Guides:
+      - guides/pretraining.md
+      - guides/lora.md
+      - guides/contrastive.md
+      - guides/rl.md
+      - guides/searches.md
+      - guides/slurm.md
+      - guides/refused.md
+      - recipes.md
+      - examples.md
+      - moving.md
+  - Topics:
+      - guarantees.md
+      - epochs.md
+      - run.md
+      - configs.md
+      - checks.md
+      - data.md
+      - shards.md
+      - logging.md
+      - watching.md
+      - checkpoints.md
+      - branches.md
+      - mirror.md
+      - devices.md
+      - meshes.md
+      - gpus.md
+      - command.md
+  - reference.md
   - benchmarks.md
   - architecture.md
-  - reference.md
+exclude_docs: make_reference.py
 validation:
   anchors: warn
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            merge_init_into_class: true
-            heading_level: 3

@@ -1,8 +1,11 @@
 """The examples in the docs, and those in `examples/`, run."""
 
 import gzip
+import os
 import re
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,26 +13,69 @@ import pytest
 
 import onward
 
-from processes import Job, command, wait_for
+from processes import Job, clean_environment, command, wait_for
 
 ROOT = Path(__file__).absolute().parents[1]
 
 
-def code_in(page):
-    return "\n".join(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    )
+def blocks_in(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if code_in(page)]
+TUTORIAL, GUIDES = ROOT / "docs/tutorial.md", ROOT / "docs/guides"
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/**/*.md")) - {TUTORIAL})]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def typed(line, **variables):
+    """Run a line of a page in a shell, in which `python` and `onward` are those of the tests."""
+    path = f"{variables.pop('PATH', '')}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = clean_environment(**variables, PATH=path.lstrip(":"))
+    return subprocess.run(["bash", "-c", line], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if blocks_in(x, "python")], ids=lambda x: x.name)
 def test_a_pages_examples_run(page, write):
-    code = code_in(page)
-    Job(
-        [write("page.py", code)], framework="both" if "import paddle" in code else "torch"
-    ).succeed()
+    code = "\n".join(blocks_in(page, "python"))
+    script, framework = write("train.py", code), "both" if "import paddle" in code else "torch"
+    Job([script], framework=framework).succeed()
+    if page.stem in ("meshes", "contrastive"):
+        Job([script], ranks=2, ONWARD_FRESH=1).succeed()
+    for line in blocks_in(page, "sh") if page.stem in ("lora", "searches") else ():
+        assert (done := typed(line)).returncode == 0, done.stderr
+
+
+def test_the_tutorial_from_its_first_script_to_its_fork(write):
+    """It runs for fewer epochs than the page's, and forks at an earlier step."""
+    plain, script = (x.replace("default=300", "default=45") for x in blocks_in(TUTORIAL, "python"))
+    Job([write("plain.py", plain), "--epochs=1"]).succeed()
+    killed = Job([write("train.py", script)], ONWARD_STOP_AT=1200)
+    wait_for(lambda: list(Path("runs").glob("*/checkpoints/step-00000500")))
+    killed.send(signal.SIGKILL)
+    killed.wait()
+    _, on_two_ranks, fork, compare = blocks_in(TUTORIAL, "sh")
+    assert Job(["train.py"], ONWARD_STOP_AT=1260).wait().statuses == [75]
+    for lines in (on_two_ranks, fork.replace("2000", "1200"), compare):
+        assert (done := typed(f"set -e\n{lines}")).returncode == 0, done.stderr
+    assert [
+        each["ranks"]
+        for each in onward.open_run(next(Path("runs").glob("train-*"))).journal()["attempts"]
+    ] == [1, 1, 2]
+    assert "The logged values part" in done.stdout
+
+
+def test_the_guides_batch_script_requeues_a_run_that_has_paused(write):
+    submit, batch_script = blocks_in(GUIDES / "slurm.md", "sh")
+    write("bin/sbatch", '#!/bin/sh\necho "Submitted batch job 7"').chmod(0o755)
+    write("bin/srun", "#!/bin/sh\n").chmod(0o755)
+    write("bin/scontrol", '#!/bin/sh\necho "$@" > requeued').chmod(0o755)
+    write(
+        "train.py",
+        "import onward\nwith onward.start(stop_at=1) as run:\n  for _ in run.steps(steps=2): pass",
+    )
+    variables = {"PATH": Path("bin").absolute(), "SLURM_GPUS_ON_NODE": 1, "SLURM_JOB_ID": 7}
+    assert typed(batch_script, **variables).returncode == 75
+    assert Path("requeued").read_text() == "requeue 7\n"
+    assert typed(submit, **variables).returncode == 0
 
 
 def test_every_setting_and_command_is_in_the_docs():

@@ -1,8 +1,8 @@
 """The public surface, and what importing it costs."""
 
 import inspect
-import pydoc
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +19,7 @@ merge(*mappings)
 parse_args(default=None, argv=None, *, aliases=None)
 start(config=None, **settings)
 open_run(dir)
+Run.mesh(self, *, data='dp', **axes)
 Run.parallel(self, model, *, sync=True)
 Run.ignore(self, *objects)
 Run.track(self, **objects)
@@ -114,36 +115,27 @@ def test_the_public_classes_show_no_internals():
             with run.evaluate("test", loader) as evaluation:
                 objects = [run, step, evaluation, run.log, onward.MetricLog(), loader]
     assert [public_members(obj) for obj in (*objects, onward.open_run("run"))] == [
-        "batches close config device dir epochs evaluate gather ignore log log_image parallel "
-        "resumed save seed steps stop track",
+        "batches close config device dir epochs evaluate gather ignore log log_image mesh "
+        "parallel resumed save seed steps stop track",
         "backward ends_epoch epoch every index sum",
         "collect is_repeat log results",
-        "declare forward_to latest step",
-        "close commit declare flush forward_to latest step",
+        "declare forward_to latest step sum",
+        "close commit declare flush forward_to latest step sum",
         "batch_size close dataset drop_last epoch indices load_state_dict micro_batch_size "
         "num_workers seed set_epoch shuffle state_dict",
         "checkpoints config dir files journal load metrics name read status",
     ]
 
 
-def reference_entries():
-    """Each object on the reference page, and each public method that a class there defines."""
-    page = (Path(__file__).parents[1] / "docs" / "reference.md").read_text()
-    for path in re.findall(r"^::: (\S+)", page, re.MULTILINE):
-        yield path, (entry := pydoc.locate(path))
-        for name, member in vars(entry).items() if inspect.isclass(entry) else ():
-            if inspect.isfunction(member) and (name == "__call__" or not name.startswith("_")):
-                yield f"{path}.{name}", member
-
-
-def test_the_reference_describes_every_argument():
-    made_by_onward = ("Run", "Step", "Evaluation", "Log", "StoredRun")
-    undescribed = []
-    for path, entry in reference_entries():
-        assert entry.__doc__, path
-        if path.endswith((*(f".{name}" for name in made_by_onward), "Error")):
-            continue
-        for name in inspect.signature(entry).parameters:
-            if name != "self" and name[0] != "_" and not re.search(rf"\b{name}:", entry.__doc__):
-                undescribed.append(f"{path}({name})")
+def test_the_reference_is_current_and_describes_every_public_name_and_argument():
+    maker = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "make_reference.py"))
+    assert maker["PAGE"].read_text() == maker["page"](), "Run `make reference`."
+    entries = [entry for topic in maker["TOPICS"] for entry in maker["entries"](topic)]
+    assert {name.partition(".")[0] for name, _ in entries} >= {*onward.__all__} - {"warmup_cosine"}
+    undescribed = [
+        f"{name}({argument})"
+        for name, entry in entries
+        for argument in getattr(maker["arguments"](name, entry), "parameters", ())
+        if not re.search(rf"\b{argument}:", entry.__doc__)
+    ]
     assert undescribed == []

@@ -19,6 +19,7 @@ def test_the_cpu_is_no_accelerator_and_a_model_moved_there_stays_as_it_is(kit, d
     parameters, weights = list(map(id, model.parameters())), kit.weights(model)
     assert cpu == kit.lib.device("cpu") if kit.is_torch else isinstance(cpu, kit.lib.CPUPlace)
     assert not devices.is_accelerator(cpu)
+    assert devices.peak_memory(cpu) == 0
     devices.place(model, cpu)
     assert list(map(id, model.parameters())) == parameters
     np.testing.assert_equal(kit.weights(model), weights)

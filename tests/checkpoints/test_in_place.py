@@ -7,6 +7,7 @@ import pytest
 
 import onward
 from onward import backends
+from onward.checkpoints.stages import Saved
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tracked import Tracked
 from onward.checkpoints.tree import flatten
@@ -32,7 +33,7 @@ def saved_and_restored(obj, change):
     tracked = Tracked("obj", obj)
     file = copy.deepcopy(TensorFile.of_flat(*tracked.flat()))
     change()
-    tracked.restore([file])
+    tracked.restore(Saved([[file]]))
 
 
 def test_each_moment_gets_its_saved_values_in_the_memory_that_it_has(kit):

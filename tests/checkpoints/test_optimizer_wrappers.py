@@ -8,6 +8,7 @@ import pytest
 import onward
 from onward import backends
 from onward.checkpoints.manifest import read
+from onward.checkpoints.stages import Saved
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tracked import Tracked
 
@@ -108,8 +109,8 @@ def test_the_plain_state_dict_of_format_1_is_restored(kit, wrap):
         model.eval()
     with new_names(kit):
         stepped(saved, first), stepped(saved, first)
-    Tracked("model", loaded).restore([TensorFile.of(saved.state_dict(), "model")])
-    Tracked("optimizer", second).restore([TensorFile.of(first.state_dict(), "optimizer")])
+    Tracked("model", loaded).restore(Saved([[TensorFile.of(saved.state_dict(), "model")]]))
+    Tracked("optimizer", second).restore(Saved([[TensorFile.of(first.state_dict(), "optimizer")]]))
     for _ in range(2):
         with new_names(kit):
             np.testing.assert_equal(stepped(loaded, second), stepped(saved, first))

@@ -246,14 +246,22 @@ def test_the_report_works_offline_in_a_browser(runs):
         page.locator("input.run").last.uncheck()
         expect(lines).to_have_count(3)
         chart.hover(), chart.hover(position={"x": 200, "y": 100})
-        expect(chart.locator(".hoverlayer")).to_contain_text("b")
+        expect(chart.locator(".hoverlayer")).to_contain_text("lr=0.5 seed=2")
         page.locator("#smoothing").fill("0.5")
         expect(lines).to_have_count(6)
         assert chart.evaluate("c => c.data[1].y[1]") == pytest.approx((3 * 0.5 + 2) / 1.5)
         page.locator("#log").check()
         assert chart.evaluate("c => c.layout.yaxis.type") == "log"
-        assert page.locator("#charts h2").last.text_content() == HOSTILE
+        assert {HOSTILE, "speed/step_seconds"} < {*page.locator("#charts h2").all_text_contents()}
         assert page.locator("img").evaluate_all("all => all.map(i => i.naturalWidth)") == [12] * 13
+        assert (
+            command("report", "-o", "b.html", "--seeds", "--x", "time", "--smooth", 0.5).returncode
+            == 0
+        )
+        page.goto(Path("b.html").absolute().as_uri())
+        expect(chart.locator(".legendtext").first).to_contain_text("seed")
+        expect(chart.locator(".xtitle")).to_have_text("time (s)")
+        assert "tonexty" in chart.evaluate("c => c.data.map(line => line.fill)")
     assert surprises == []
 
 

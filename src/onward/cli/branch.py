@@ -158,6 +158,7 @@ def _make_fork(past: Past, reached: Reached, step: int, target: Path) -> None:
         later = re.search(r"\.until-attempt-(\d+)", name)
         if not (later and int(later[1]) >= number):
             pasts.write(draft / name, run.read(name))
+    past.copy_timing(draft, number, step)
     metadata = past.use_config(number, draft, metadata)
     if past.config(number)[stored.CONFIG] != run.read(stored.CONFIG):
         config = {k: v for k, v in stored.stored_config(draft).items() if k != "onward"}

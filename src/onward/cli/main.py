@@ -52,6 +52,15 @@ Sbatch = Annotated[
     list[str] | None,
     typer.Option("--sbatch", metavar="NAME=VALUE", help="An option of sbatch, such as time=90."),
 ]
+XAxis = Annotated[
+    str, typer.Option("--x", "-x", help="The x axis: step, time, samples, or a metric's name.")
+]
+Smooth = Annotated[
+    float, typer.Option(min=0, max=0.99, help="The weight of the past in a moving average.")
+]
+Seeds = Annotated[
+    bool, typer.Option("--seeds", help="Draw the mean and the spread of runs that differ by seed.")
+]
 _PASS_REST_TO_SCRIPT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
 
@@ -181,13 +190,20 @@ def sweep(
         str | None, typer.Option("--from", metavar="RUN", help="Fork this run. Give no script.")
     ] = None,
     step: Annotated[int | None, typer.Option(min=0, help="The step at which to fork it.")] = None,
+    only_list: Annotated[
+        bool, typer.Option("--list", "--dry-run", help="Print the runs, and start none.")
+    ] = False,
 ) -> None:
     """Run a script for each combination of values. Run it again to continue unfinished runs."""
     from onward.cli.slurm import submit
-    from onward.cli.sweep import grid, sweep, sweep_forks
+    from onward.cli.sweep import grid, list_runs, sweep, sweep_forks
 
     if (parent is None) != (step is None) or (parent and (slurm or sbatch)):
         raise OnwardError("--from and --step go together, and not with --slurm.")
+    if only_list:
+        forking = ["onward", "fork", parent, "--step", str(step)] if parent else []
+        list_runs(command, ranks, forking)
+        return
     if parent is not None and step is not None:
         raise typer.Exit(sweep_forks(parent, step, command, ranks, jobs, devices))
     ranks = ranks or 1
@@ -288,7 +304,7 @@ def ls(
 
 @app.command(epilog="Example: onward show runs/config-3fa2c1d9")
 def show(folder: RunPathOrUrl, json: Json = False) -> None:
-    """Show a run's attempts and checkpoints, why it stopped, and how to continue it."""
+    """Show a run's attempts, where its time went, why it stopped, and how to continue it."""
     from onward.cli.views.show import show
 
     show(folder, json)
@@ -311,12 +327,15 @@ def logs(
 def diff(
     a: Annotated[str, typer.Argument(metavar="A")],
     b: Annotated[str, typer.Argument(metavar="B")],
+    weights: Annotated[
+        bool, typer.Option(help="Also read and compare a checkpoint of each.")
+    ] = True,
     json: Json = False,
 ) -> None:
-    """Compare two runs: config, versions, code, and the first step whose values differ."""
-    from onward.cli.views.show import diff
+    """Compare two runs: config, versions, code, logged values and weights."""
+    from onward.cli.views.diff import diff
 
-    diff((a, b), json)
+    diff((a, b), weights, json)
 
 
 @app.command(epilog="Example: onward plot runs/config-* -m loss --log --follow")
@@ -326,24 +345,32 @@ def plot(
         list[str] | None, typer.Option("--metric", "-m", help="A name or a glob pattern.")
     ] = None,
     log: Annotated[bool, typer.Option("--log", help="Use a log scale.")] = False,
+    x: XAxis = "step",
+    smooth: Smooth = 0.0,
+    seeds: Seeds = False,
     follow: Follow = False,
     json: Json = False,
 ) -> None:
     """Draw curves in the terminal."""
+    from onward.cli.views.charts import View
     from onward.cli.views.plot import Options, plot
 
-    plot(runs or ["runs"], Options(metric or [], log, follow, json))
+    plot(runs or ["runs"], Options(metric or [], log, follow, json, View(x, smooth, seeds)))
 
 
 @app.command(epilog="Example: onward report runs/config-* -o report.html")
 def report(
     runs: Runs = None,
     output: Annotated[Path, typer.Option("--output", "-o")] = Path("report.html"),
+    x: XAxis = "step",
+    smooth: Smooth = 0.0,
+    seeds: Seeds = False,
 ) -> None:
     """Write one HTML file that works offline, with curves, differences and pictures."""
+    from onward.cli.views.charts import View
     from onward.cli.views.report import report
 
-    report(runs or ["runs"], output)
+    report(runs or ["runs"], output, View(x, smooth, seeds))
 
 
 @app.command(epilog="Example: onward export runs/config-3fa2c1d9 --model ema -o ema.safetensors")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from onward.checkpoints import manifest
 from onward.checkpoints.checkpoint import Checkpoint
-from onward.cli.views.show import differences
+from onward.cli.views.diff import differences
 from onward.run.checks.survey import is_timer
 from onward.rundir.reader import RunReader
 

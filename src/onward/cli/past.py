@@ -18,6 +18,7 @@ from onward.config import stored
 from onward.errors import CheckpointError
 from onward.run.checks import digests
 from onward.run.checks.digests import STEP
+from onward.rundir import timing
 from onward.rundir.metadata import AttemptRecord, RunMetadata
 from onward.rundir.reader import RunReader
 from onward.rundir.remote import METRICS
@@ -124,6 +125,13 @@ class Past:
         for number in range(1, attempts + 1):
             if len(rows := self._digests[number][self._digests[number][:, STEP] <= step]):
                 write(folder / digests.name_of(number), rows.tobytes())
+
+    def copy_timing(self, folder: Path, attempts: int, step: int) -> None:
+        """Likewise."""
+        for name in map(timing.name_of, range(1, attempts + 1)):
+            windows = timing.windows_in(self.run.read(name))
+            if kept := timing.up_to(windows, step):
+                write(folder / name, timing.encode(kept))
 
 
 def write(path: Path, content: bytes) -> None:

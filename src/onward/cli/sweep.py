@@ -55,7 +55,7 @@ def grid(words: Sequence[str]) -> list[tuple[str, list[str]]]:
         raise OnwardError(f"`{twice[0]}` is given twice. Put all its values in one list.")
     for word in joined:
         key, equals, text = word.partition("=")
-        if key in ("-j", "--jobs", "--devices", "--slurm", "--sbatch"):
+        if key in ("-j", "--jobs", "--devices", "--slurm", "--sbatch", "--list"):
             raise OnwardError(
                 f"{key} is an option of `onward sweep`, so it goes before the script."
             )
@@ -97,6 +97,20 @@ class Point(NamedTuple):
 def sweep(words: Sequence[str], ranks: int, jobs: int | None, devices: str | None) -> int:
     """Run the grid. Return 1 if any run failed, else 75 if any is paused, and else 0."""
     return _run_all(list(itertools.starmap(Point, grid(words))), ranks, jobs, devices)
+
+
+def list_runs(words: Sequence[str], ranks: int | None, forking: list[str]) -> None:
+    """Print each run's own command. `forking` begins it if the runs are forks."""
+    several = ["-n", str(ranks)] if ranks and ranks > 1 else []
+    start = (
+        [*forking, *several, "--"]
+        if forking
+        else ["onward", "run", *several]
+        if several
+        else ["python"]
+    )
+    for _, command in grid(words):
+        print(printable(shlex.join([*start, *command])))
 
 
 def sweep_forks(

@@ -19,6 +19,15 @@ def distinct_parameters(model: Any, backend: Backend) -> list[Any]:
     return list({id(p): p for p in backend.training.parameters(model).values()}.values())
 
 
+def _gains_nothing_from_overlap(model: Any, backend: Backend) -> bool:
+    """Whether it fills only one of DDP's buckets. Runs without a mesh have always used DDP."""
+    if not mesh.is_declared() or mesh.data_size() == 1:
+        return False
+    layers = backend.training.layers(model).values()
+    values = sum(math.prod(p.shape) for p in distinct_parameters(model, backend))
+    return values <= _BUCKET_VALUES and not any(getattr(x, "sparse", 0) is True for x in layers)
+
+
 class Syncing(enum.Enum):
     """Who exchanges a model's gradients."""
 
@@ -34,6 +43,7 @@ class Replica:
         has_fsdp: Whether FSDP shards it, and so exchanges gradients along the axes of its mesh.
         is_spread: Whether FSDP or another plan has spread any of its parameters over ranks.
         has_reducer: Whether its gradients are exchanged during the backward pass, and not after.
+            DDP's reducer cannot take shards.
         span: The axes along which the ranks hold this model, and not another stage of it.
         unsynced: Its parameters, by the data axes along which no plan exchanges their gradients.
     """
@@ -46,15 +56,7 @@ class Replica:
         # Found now, since FSDP swaps the parameters of a model from its forward pass on.
         parameters = distinct_parameters(model, backend)
         self.is_spread = any(map(backend.tensors.shard, parameters))
-        # DDP's reducer cannot take shards. Nor does it help a model that fills only one of its
-        # buckets, but runs without a mesh have always added in its order.
-        is_small = sum(math.prod(p.shape) for p in parameters) <= _BUCKET_VALUES
-        is_sparse = any(
-            getattr(x, "sparse", None) is True for x in backend.training.layers(model).values()
-        )
-        self.has_reducer = not (
-            self.is_spread or (mesh.is_declared() and is_small and not is_sparse)
-        )
+        self.has_reducer = not (self.is_spread or _gains_nothing_from_overlap(model, backend))
         self.span = spread.span_of(parameters)
         self._unsynced = spread.by_missing_axes(parameters, mesh.current().data)
         self.trainable: list[Any] = []  # As of the last `refresh`.

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from onward import backends
@@ -15,7 +15,10 @@ from onward.metrics.rows import Row
 # row of their own; the number of the micro-batch, which orders the sum; the weight; and the values.
 Entry = tuple[int, int, int, float, dict[str, Any]]
 
+SUM = -1  # In place of a weight: the values are added up, and not averaged.
+
 _MOST_NAMES = 100_000
+_LAST = 1 << 30  # As the number of a micro-batch, it puts a step's sums after its means.
 _ROW = operator.itemgetter(0, 1)
 _ORDER = operator.itemgetter(0, 1, 2)
 _WEIGHT, _VALUES = operator.itemgetter(3), operator.itemgetter(4)
@@ -79,6 +82,17 @@ class EntryBuffer:
             self._entries.append((self.current_step(), 0, self._micro_batch, weight, held))
         if self._score and not self._is_in_micro_batch and self._score[0] in held:
             self._score[1]()
+
+    def add_sum(self, mapping: Mapping[str, Any] | None, named: dict[str, Any]) -> None:
+        """Take the arguments of one call of `log.sum`."""
+        named = _flattened({} if mapping is None else mapping, "") | _flattened(named, "")
+        if texts := [name for name, value in named.items() if isinstance(value, str)]:
+            raise OnwardError(f"`{texts[0]}` is text, and `log.sum` adds up numbers. Use `log`.")
+        weight, self._weight = self._weight, SUM
+        try:
+            self.add(None, None, named)
+        finally:
+            self._weight = weight
 
     def _hold(self, value: Any, name: str) -> Any:
         held = values.hold(value, name)
@@ -156,9 +170,44 @@ def means(entries: list[Entry]) -> dict[str, Any]:
     return {name: value for name, value in averaged.items() if value is not None}
 
 
-def in_order(by_rank: Iterable[list[Entry]]) -> list[Entry]:
-    """All ranks' entries in an order that does not depend on the number of ranks."""
-    return sorted(itertools.chain.from_iterable(by_rank), key=_ORDER)
+def in_order(by_rank: Iterable[list[Entry]], data_ranks: Sequence[int] = ()) -> list[Entry]:
+    """All ranks' entries in an order that does not depend on the number of ranks.
+
+    The sums of each step become one entry. Of ranks with equal `data_ranks`, which have the same
+    samples, only the first that has logged a name adds to its sum.
+    """
+    by_rank = list(by_rank)
+    entries = sorted(itertools.chain.from_iterable(by_rank), key=_ORDER)
+    if SUM not in map(_WEIGHT, entries):
+        return entries
+    counting: dict[tuple[int, int, str], int] = {}
+    terms: list[tuple[int, int, str, Any]] = []
+    for rank, of_rank in enumerate(by_rank):
+        data_rank = data_ranks[rank] if data_ranks else rank
+        for step, _, micro_batch, weight, named in of_rank:
+            for name, value in named.items() if weight == SUM else ():
+                if counting.setdefault((data_rank, step, name), rank) == rank:
+                    terms.append((step, micro_batch, name, value))
+    totals: dict[int, dict[str, Any]] = {}
+    for step, _, name, value in sorted(terms, key=_ROW):
+        of_step = totals.setdefault(step, {})
+        of_step[name] = of_step.get(name, 0) + value
+    others = [entry for entry in entries if entry[3] != SUM]
+    summed = {name for of_step in totals.values() for name in of_step}
+    if both := summed.intersection(itertools.chain.from_iterable(map(_VALUES, others))):
+        raise OnwardError(f"`{min(both)}` was given to both `log` and `log.sum`. Use two names.")
+    return sorted(
+        [*others, *((step, 0, _LAST, SUM, named) for step, named in totals.items())], key=_ORDER
+    )
+
+
+def sums_in(entries: list[Entry]) -> dict[str, float]:
+    """Of entries that are in order: the total of each name that was given to `log.sum`."""
+    totals: dict[str, float] = {}
+    for *_, weight, named in entries if SUM in map(_WEIGHT, entries) else ():
+        for name, value in named.items() if weight == SUM else ():
+            totals[name] = totals.get(name, 0) + value
+    return totals
 
 
 def window_means(entries: list[Entry]) -> dict[str, Any]:

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from onward import at_exit, files
-from onward.dist import world
+from onward.dist import mesh, world
 from onward.dist.collectives import Exchange
 from onward.errors import OnwardError
 from onward.logs.handler import Logs
 from onward.metrics.columns import Declared
 from onward.metrics.entries import EntryBuffer, in_order, rows_of
+from onward.metrics.services import Services
 from onward.metrics.writer import MetricsWriter, Tracker
 
 logger = logging.getLogger("onward")
@@ -20,8 +21,10 @@ logger = logging.getLogger("onward")
 class Log:
     """Takes named values, and averages them for each step. `run.log` is one."""
 
-    def __init__(self, entries: EntryBuffer, writer: MetricsWriter) -> None:
-        self._entries, self._writer = entries, writer
+    def __init__(
+        self, entries: EntryBuffer, writer: MetricsWriter, services: Services | None = None
+    ) -> None:
+        self._entries, self._writer, self._services = entries, writer, services
 
     def __call__(
         self, mapping: Mapping[str, Any] | None = None, /, *, weight: Any = None, **named: Any
@@ -43,6 +46,24 @@ class Log:
         """
         self._entries.add(mapping, weight, named)
 
+    def sum(self, mapping: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Log counts, which are added up over a step's calls, micro-batches and ranks.
+
+        A run also records their rates: `run.log.sum(tokens=x.numel())` gives tokens a second.
+
+        Args:
+            mapping: Counts by name.
+            **named: More counts. Each is a number, or a tensor with one element.
+
+        Examples:
+            >>> with MetricLog(every=1) as log:
+            ...     log.sum(tokens=300)
+            ...     log.sum(tokens=212)
+            ...     log.commit()
+            step 1  tokens 512
+        """
+        self._entries.add_sum(mapping, named)
+
     @property
     def step(self) -> int:
         """The step that values now count for. It counts from 1, as in the file."""
@@ -62,16 +83,30 @@ class Log:
         """
         self._writer.declare(columns)
 
-    def forward_to(self, tracker: Tracker) -> None:
-        """Hand each row to a tracker as it is written.
+    def forward_to(self, tracker: Tracker | str, /, **options: Any) -> None:
+        """Hand the rows to a tracker. Only rank 0 does so, and any rank may call.
 
-        After a crash, the tracker gets the steps since the last checkpoint a second time.
+        If the tracker raises, that is reported once, and training goes on.
 
         Args:
-            tracker: Called on rank 0 as `tracker(step, values)`. If it raises, that is reported
-                once, and training goes on.
+            tracker: `"wandb"` or `"mlflow"`, which keep one run there through all resumes, with
+                each row once. Or a function, which is called as `tracker(step, values)` for each
+                row. After a crash, a function gets the steps since the checkpoint again.
+            **options: For Weights & Biases, the keywords of `wandb.init`. For MLflow, `experiment`,
+                `tracking_uri`, `name` and `tags`.
+
+        Raises:
+            OnwardError: The tracker is not known or not installed, or this log has no run.
         """
-        self._writer.add_tracker(tracker)
+        if callable(tracker) and not options:
+            self._writer.add_tracker(tracker)
+        elif self._services is None or not isinstance(tracker, str):
+            raise OnwardError(
+                "`forward_to` takes a function alone. In a run, it also takes the name of a "
+                'service and its options: `run.log.forward_to("wandb", project="mine")`.'
+            )
+        else:
+            self._services.add(tracker, options)
 
 
 class MetricLog(Log):
@@ -120,7 +155,7 @@ class MetricLog(Log):
     def flush(self) -> None:
         """Write and show the values that are waiting. All ranks must call."""
         local = self._entries.drain()
-        entries = in_order(self._exchange(local))
+        entries = in_order(self._exchange(local), mesh.current().data_ranks)
         self._writer.write(rows_of(entries))
         if entries:
             line = f"step {entries[-1][0]}  {self._writer.summarize(entries, local)}"

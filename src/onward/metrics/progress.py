@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Callable
 
 from onward.dist import world
 from onward.logs import console
@@ -33,23 +34,31 @@ def duration(seconds: float) -> str:
     return f"{whole}s"
 
 
+def rate(number: float) -> str:
+    """A number with at least three digits, and no exponent.
+
+    Examples:
+        >>> [rate(number) for number in (0.5, 12.34, 1234567.8)]
+        ['0.5', '12.3', '1,234,568']
+    """
+    return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
+
+
 class Progress:
-    def __init__(self, label: str, done: int, total: int | None) -> None:
-        self._values = ""
-        self._waited = 0.0  # The seconds spent waiting for data.
+    def __init__(
+        self, label: str, done: int, total: int | None, waited: Callable[[], float] = float
+    ) -> None:
+        """`waited` gives the seconds that have been spent waiting for data so far."""
+        self._values, self._rates, self._waited = "", "", waited
         self._label, self._total = label, total
         stream = console.real(sys.stderr)
         self.is_live = world.is_main() and stream.isatty() and os.environ.get("TERM") != "dumb"
         self._redraw_at = 0.0 if self.is_live else float("inf")
-        self._last = done, time.monotonic(), 0.0
+        self._last = done, time.monotonic(), waited()
         self._recent = (0.0, 0.0, 0.0)  # Moving sums: steps, seconds, seconds waited.
 
-    def add_wait(self, seconds: float) -> None:
-        """The loop has waited this long for data."""
-        self._waited += seconds
-
     def _speed(self, done: int) -> str:
-        now = done, time.monotonic(), self._waited
+        now = done, time.monotonic(), self._waited()
         fade = 0.5 ** ((now[1] - self._last[1]) / _RATE_SECONDS)
         steps, seconds, waited = (
             old * fade + new - last
@@ -58,16 +67,16 @@ class Progress:
         self._last, self._recent = now, (steps, seconds, waited)
         if not steps or not seconds:
             return ""
-        rate = f"{steps / seconds:.1f}/s" if steps >= seconds else f"{seconds / steps:.1f}s each"
+        pace = f"{steps / seconds:.1f}/s" if steps >= seconds else f"{seconds / steps:.1f}s each"
         left = f"  {duration((self._total - done) * seconds / steps)} left" if self._total else ""
-        return f"{rate}{left}  data {waited / seconds:.0%}"
+        return f"{pace}{left}  data {waited / seconds:.0%}  {self._rates}".rstrip()
 
     def _count(self, done: int) -> str:
         return f"{self._label} {done}" + (f"/{self._total}" if self._total else "")
 
-    def report(self, done: int, values: str) -> None:
+    def report(self, done: int, values: str, rates: str = "") -> None:
         """Log a line. On a terminal only the files get it, and the bar shows the values."""
-        self._values = values or self._values
+        self._values, self._rates = values or self._values, rates
         if world.is_node_main():
             line = "  ".join(filter(None, (self._count(done), values, self._speed(done))))
             logger.info("%s", line, extra=NOT_ON_CONSOLE if self.is_live else None)

@@ -11,7 +11,7 @@ from onward.dist import world
 from onward.errors import OnwardError
 from onward.logs.handler import OWN_FILE_ONLY
 from onward.metrics.columns import Columns, Declared
-from onward.metrics.entries import Entry, window_means
+from onward.metrics.entries import Entry, in_order, window_means
 from onward.metrics.rows import Row, cut_back, encode_rows
 
 logger = logging.getLogger("onward")
@@ -36,6 +36,11 @@ class MetricsWriter:
         self._is_open = False
         self._path: Path | None = None
         self._trackers: dict[Tracker, bool] = {}  # Whether each has raised an error yet.
+
+    @property
+    def path(self) -> Path | None:
+        """The file, on rank 0 and once it is open."""
+        return self._path
 
     def declare(self, columns: Declared) -> None:
         self.columns = Columns(columns)
@@ -83,7 +88,7 @@ class MetricsWriter:
             self.latest = window
             if world.is_main():
                 self.columns.check(window)
-        if world.is_distributed() and (local_means := window_means(local)):
+        if world.is_distributed() and (local_means := window_means(in_order([local]))):
             line = self.columns.line(local_means)
             logger.info("step %d on this rank  %s", local[-1][0], line, extra=OWN_FILE_ONLY)
         return self.columns.line(window)

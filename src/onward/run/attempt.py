@@ -1,6 +1,7 @@
 """`Attempt`: the lock, `run.json` and the mirror, for as long as one launch has the run."""
 
 import contextlib
+import json
 import logging
 import os
 import socket
@@ -19,8 +20,9 @@ from onward.config.secrets import Secrets, is_sealed
 from onward.dist import world
 from onward.errors import OnwardError, listed
 from onward.logs.handler import NOT_ON_CONSOLE
+from onward.metrics.services.protocol import RunFacts
 from onward.rundir import metadata as run_metadata
-from onward.rundir import provenance
+from onward.rundir import provenance, timing
 from onward.rundir.changed_files import ChangedFiles
 from onward.rundir.claim import Claim
 from onward.rundir.finding import Finding
@@ -158,6 +160,18 @@ class Attempt:
         if ownership.remote is not None:
             remote, mirrored = ownership.remote, ownership.mirrored
             self._mirror = Mirror(self.folder, remote, accepted, mirrored, self.check_lock)
+
+    def facts(self) -> RunFacts | None:
+        """For a tracking service. None where the attempt may not write."""
+        if self._metadata is None or self._claim is None:
+            return None
+        identity = self._claim.identity
+        config = {k: "???" if is_sealed(x) else json.loads(x) for k, x in identity.config.items()}
+        return RunFacts(self._metadata.id, self.folder.name, config | {"seed": identity.seed})
+
+    def record_timing(self, window: timing.Window) -> None:
+        if self._has_accepted_changes and self.number is not None:
+            timing.append(self.folder, self.number, window)
 
     def check_lock(self) -> None:
         """Raise if another job has taken the folder. Call this before each write to the run."""

@@ -9,12 +9,14 @@ from onward.checkpoints.retention import Lifetime
 from onward.checkpoints.writer import CheckpointWriter
 from onward.dist import collectives, world
 from onward.metrics.entries import Entry
+from onward.metrics.services import Services
 from onward.metrics.writer import NotFinite
 from onward.run.checks.checker import Checker
 from onward.run.context import Context
 from onward.run.coordinator import Decision
 from onward.run.feed import Feed
 from onward.run.reporter import Flush, Reporter
+from onward.run.timekeeper import Timekeeper
 
 logger = logging.getLogger("onward")
 
@@ -25,8 +27,15 @@ class Committer:
     """All ranks must call each method together."""
 
     def __init__(
-        self, context: Context, checker: Checker, writer: CheckpointWriter, reporter: Reporter
+        self,
+        context: Context,
+        checker: Checker,
+        writer: CheckpointWriter,
+        reporter: Reporter,
+        timekeeper: Timekeeper,
+        services: Services,
     ) -> None:
+        self._timekeeper, self._services = timekeeper, services
         self._context, self._position = context, context.position
         self._checker, self._writer, self._reporter = checker, writer, reporter
         self._has_warned = False  # Of a logged value that is not finite.
@@ -39,10 +48,16 @@ class Committer:
         """
         self._checker.at_sync(decision, feed)
         flush = self.write_rows(decision.entries, feed)
+        self._timekeeper.at_sync(decision.usages, flush.sums, ends_window=decision.ends_loop)
         if not before_loop:
-            feed.progress.report(decision.step, flush.line)
+            feed.progress.report(decision.step, flush.line, self._timekeeper.rates)
         if decision.stop and world.is_main():
             logger.info("Stopped at step %d: %s", decision.step, decision.stop)
+        stall = self._save_if_due(decision, flush, before_loop)
+        self._services.send_if_due()  # After the save, which a service that hangs must not delay.
+        return stall
+
+    def _save_if_due(self, decision: Decision, flush: Flush, before_loop: bool) -> float | None:
         is_best = self._writer.consider_score(flush.rows, decision.step)
         is_last = decision.ends_loop or decision.pause is not None
         lifetime = max(decision.save, Lifetime.ROTATED if is_best or is_last else Lifetime.NO_SAVE)
@@ -52,9 +67,11 @@ class Committer:
             if lifetime is Lifetime.KEPT:
                 self._writer.keep_latest()
             return None
-        self._writer.wait()
-        began = time.monotonic()
-        self._writer.save(self._saved_position(), lifetime, wait=is_last)
+        with self._context.stopwatch.during("checkpoints"):
+            self._writer.wait()
+            began = time.monotonic()
+            self._writer.save(self._saved_position(), lifetime, wait=is_last)
+        self._timekeeper.write()
         return time.monotonic() - began
 
     def write_rows(self, by_rank: list[list[Entry]], feed: Feed) -> Flush:

@@ -14,6 +14,7 @@ from onward.metrics.entries import EntryBuffer
 from onward.run.checks.digests import Recorder
 from onward.run.checks.findings import Findings
 from onward.run.position import Position
+from onward.run.stopwatch import Stopwatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Context:
     recorder: Recorder
     plain_backward: PlainBackward | None  # None on a single rank, and without a framework.
     scripts_seed: ScriptsSeed
+    stopwatch: Stopwatch
 
     def seed_outside_loop(self, moment: str) -> None:
         self.scripts_seed.look()

@@ -18,6 +18,7 @@ from onward.metrics.entries import Entry
 from onward.run.attempt import Attempt
 from onward.run.context import Context
 from onward.run.sync_schedule import SyncSchedule
+from onward.run.timekeeper import Usage
 from onward.rundir.finding import Finding
 
 
@@ -43,6 +44,7 @@ class Decision(NamedTuple):
     step: int
     entries: list[list[Entry]]  # What each rank has logged since the last sync point.
     reports: list[Report]
+    usages: list[Usage]
     save: Lifetime
     stop: str | None
     pause: str | None
@@ -52,6 +54,7 @@ class Decision(NamedTuple):
 class _Message(NamedTuple):
     entries: list[Entry]
     report: Report
+    usage: Usage
     requests: Requests
     step: int
     next_sync: int
@@ -81,8 +84,9 @@ class Coordinator:
         store: SharedStore | None,
         started: float,
         report: Callable[[], Report],
+        usage: Callable[[], Usage],
     ) -> None:
-        self._report = report
+        self._report, self._usage = report, usage
         self._context, self._position = context, context.position
         self._attempt, self._writer, self._signals = attempt, writer, signals
         self._schedule = SyncSchedule(context.settings, started)
@@ -182,11 +186,8 @@ class Coordinator:
         step, total = self._position.step, self._position.plan.total
         requests, self._requests = self._requests, _NO_REQUESTS
         proposal = self._schedule.propose(step, total)
-        messages = self._exchange(
-            _Message(
-                self._context.entries.drain(), self._report(), requests, step, proposal, has_left
-            )
-        )
+        news = self._context.entries.drain(), self._report(), self._usage()
+        messages = self._exchange(_Message(*news, requests, step, proposal, has_left))
         self._sync_points.passed(sync_point)
         if len({message.has_left for message in messages}) > 1:
             raise self._left_alone()
@@ -208,6 +209,7 @@ class Coordinator:
             step=step,
             entries=[message.entries for message in messages],
             reports=[message.report for message in messages],
+            usages=[message.usage for message in messages],
             save=agreed.save,
             stop=agreed.stop,
             pause=agreed.pause,

@@ -157,4 +157,8 @@ class Ending:
         parts.coordinator.close()
         self._evaluator.end_workers()
         context.watchdog.close()
-        outcomes.record(outcome, parts.attempt, parts.writer, parts.signals)
+        parts.timekeeper.write()
+        try:
+            outcomes.record(outcome, parts.attempt, parts.writer, parts.signals)
+        finally:
+            parts.services.close(outcome.status)

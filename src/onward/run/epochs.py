@@ -121,6 +121,7 @@ class Epochs:
             self._loop.enter_step(PlainStep(self._context, feed, self._at.start))
         else:
             self._starts.begin_timing(self._position.step)
+            self._context.stopwatch.switch("training")
             self._begin_step(feed)
         self._seed("start")
 
@@ -192,6 +193,8 @@ class Epochs:
         finally:
             if feed is not None and feed is self._pass:
                 self._close_pass()
+                if not self._is_catching_up:  # What follows is most often the script's validation.
+                    self._context.stopwatch.switch("other")
                 self._seed(f"after/{number}")
                 if self._is_resumable and not self._is_catching_up:
                     self._after_pass = passes.signatures(self._parts.untracked.survey())
@@ -284,6 +287,7 @@ class Epochs:
         guard = BackwardGuard(context, feed) if as_steps else None
         if context.plain_backward is not None:
             context.plain_backward.suspend(as_steps)
+        context.stopwatch.switch("training")
         step = self._step
         index = step.index + self._has_batch(step)
         while feed is self._pass and feed.has(index):

@@ -72,6 +72,7 @@ class Evaluation:
     def __enter__(self) -> "Evaluation":
         context = self._context
         with contextlib.ExitStack() as stack:
+            stack.enter_context(context.stopwatch.during("evaluation"))
             stack.enter_context(generators_kept())  # Training must not notice the evaluation.
             if context.backend is not None:
                 stack.enter_context(context.backend.training.evaluating(self._models))

@@ -72,7 +72,12 @@ class Feed:
         self._has_own_order = reader is not None and reader.has_own_order
         sizes_vary = self._has_own_order or (loader is not None and callable(loader.batch_size))
         self.fixed_layout = None if sizes_vary else self.layouts.planned
-        self.progress = Progress(label, first, None if plan.total == ENDLESS else plan.total)
+        self._stopwatch = stopwatch = context.stopwatch
+        total = None if plan.total == ENDLESS else plan.total
+        self.progress = Progress(label, first, total, lambda: stopwatch.waited)
+        self._fixed_size = (
+            self.fixed_layout.batch_size if loader is not None and self.fixed_layout else 0
+        )
         self.data_is_fixed = True
         # Such a batch follows from its indices, so it needs no digest of its own in every step.
         # That needs all steps between two sync points to have one feed, which epochs do not give.
@@ -165,8 +170,13 @@ class Feed:
             if watch is not None:
                 watch.reset()  # A dataset may change itself as it is read.
         self._next = (index, number + 1) if number + 1 < count else (index + 1, 0)
-        self.progress.add_wait(time.monotonic() - began)
+        samples = 0 if number else self._fixed_size or self._size_of(index)
+        self._stopwatch.add_batch(time.monotonic() - began, samples)
         return batch
+
+    def _size_of(self, index: int) -> int:
+        """The number of samples that all ranks together have in a step."""
+        return 0 if self.loader is None else self.layout(index).batch_size
 
     def reread(self, index: int) -> list[Any]:
         """This rank's micro-batches of a step that is finished. A stream must stand before it."""

@@ -103,6 +103,8 @@ class Loop:
             raise
         finally:
             self._checker.leave_loop()
+            if self._context.stopwatch.phase == "training":
+                self._context.stopwatch.switch("other")
         self._seed_after_loop()
 
     def _remember_sources(self, request: LoopRequest) -> None:
@@ -147,6 +149,7 @@ class Loop:
         has_ended = self._carry_out(self._coordinator.before_loop(), feed, before_loop=True)
         feed.watch_dataset()
         self._coordinator.begin_timing()
+        self._context.stopwatch.switch("training")
         return has_ended
 
     def enter_step(self, step: InStep) -> None:

@@ -1,7 +1,8 @@
 """`OwnFeed`: this rank's batches for one pass over the script's own `DataLoader`."""
 
 import itertools
-from collections.abc import Generator, Iterator, Mapping
+import time
+from collections.abc import Generator, Iterator, Mapping, Sized
 from typing import Any
 
 import xxhash
@@ -50,7 +51,7 @@ class OwnFeed(Feed):
     ) -> None:
         super().__init__(context, None, plan, plan.start, skips=skips)
         self.dataset, self.may_reread = own.parts.dataset, False
-        self._own = own
+        self._own, self._ranks = own, mesh.data_size()
         self._listing = listing = own.listing(context.seeder, moment)
         compared = repr(sampling.spread(listing.batches, _COMPARED_BATCHES)).encode()
         of_dataset = fingerprint(self.dataset) if world.is_distributed() else []
@@ -86,6 +87,13 @@ class OwnFeed(Feed):
 
         batches, device = self._own.read(jobs(), self._context.seeder), self._own.parts.device
         return batches if device is None else (to_device(batch, device) for batch in batches)
+
+    def _size_of(self, index: int) -> int:
+        """If the ranks' batches differ in size, this rank's stands for all."""
+        rows = self._listing.batches[_number(self.plan, self._skips, index)]
+        return (
+            len(rows) if self._own.parts.is_batched and isinstance(rows, Sized) else 1
+        ) * self._ranks
 
     def samples_of(self, index: int) -> list[int] | None:
         is_listed = index >= self.plan.start and self.has(index) and self._own.parts.is_batched
@@ -126,7 +134,10 @@ class OwnStreamFeed(Feed):
             if self._stream is None:
                 state = self._states.stream if done else None
                 self._stream = self._own.stream(self._context.seeder, self._moment, done, state)
+            began = time.monotonic()
             self._ahead = index, next(itertools.islice(self._stream, skip, None), None)
+            samples = (self._own.parts.batch_size or 1) * mesh.data_size() if self._ahead[1] else 0
+            self._stopwatch.add_batch(time.monotonic() - began, samples)
             self._compare_ranks(done)
         return self._ahead[1] is not None
 

@@ -5,6 +5,7 @@ import dataclasses
 from onward.checkpoints.tracked_state import TrackedState
 from onward.checkpoints.writer import CheckpointWriter
 from onward.dist.signals import Signals
+from onward.metrics.services import Services
 from onward.run.attempt import Attempt
 from onward.run.checks.checker import Checker
 from onward.run.checks.untracked_state import UntrackedState
@@ -17,6 +18,7 @@ from onward.run.probe import Probe
 from onward.run.reporter import Reporter
 from onward.run.resume import Resume
 from onward.run.streams import Streams
+from onward.run.timekeeper import Timekeeper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Parts:
     reporter: Reporter
     untracked: UntrackedState
     checker: Checker
+    timekeeper: Timekeeper
+    services: Services
     coordinator: Coordinator
     committer: Committer
     probe: Probe | None

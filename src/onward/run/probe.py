@@ -10,7 +10,7 @@ import msgspec
 from onward import launcher, user_code
 from onward.checkpoints.manifest import LoopPlan
 from onward.data.source import unwrapped
-from onward.dist import collectives, world
+from onward.dist import collectives, mesh, world
 from onward.metrics.entries import in_order
 from onward.run.checks.untracked_state import UntrackedState
 from onward.run.context import Context
@@ -65,7 +65,9 @@ class Probe:
     def after(self, index: int, feed: Feed) -> None:
         if index != self._request.describe:
             return
-        entries = in_order(collectives.gather(self._context.entries.peek()))
+        entries = in_order(
+            collectives.gather(self._context.entries.peek()), mesh.current().data_ranks
+        )
         samples = feed.samples_of(index)
         kept = unwrapped(feed.loader.dataset)[1] if samples and feed.loader else None
         if world.is_main():

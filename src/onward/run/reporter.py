@@ -9,8 +9,8 @@ import re
 from typing import Any, NamedTuple
 
 from onward.checkpoints.manifest import Manifest, MetricsPosition
-from onward.dist import world
-from onward.metrics.entries import Entry, in_order, rows_of
+from onward.dist import mesh, world
+from onward.metrics.entries import Entry, in_order, rows_of, sums_in
 from onward.metrics.rows import Row, spelt
 from onward.metrics.writer import MetricsWriter, NotFinite
 from onward.run.attempt import Attempt
@@ -26,6 +26,7 @@ class Flush(NamedTuple):
     rows: list[Row]
     line: str  # The means for the screen.
     not_finite: NotFinite | None  # Only rank 0 looks for it.
+    sums: dict[str, float]  # The totals of what was given to `log.sum`.
 
 
 class Reporter:
@@ -70,13 +71,14 @@ class Reporter:
     def write(self, by_rank: list[list[Entry]], *, in_loop: bool) -> Flush:
         """Average all ranks' entries into rows, and write those."""
         self._attempt.check_lock()
-        entries = in_order(by_rank)
+        entries = in_order(by_rank, mesh.current().data_ranks)
         rows = to_write = rows_of(entries)
         if not in_loop:  # An evaluation after the loop often repeats that of the last step.
             to_write = [row for row in map(self._without_repeats, rows) if len(row) > 1]
         self._remember(to_write)
         not_finite = self._writer.write(to_write) if world.is_main() else None
-        return Flush(rows, self._writer.summarize(entries, by_rank[world.rank()]), not_finite)
+        line = self._writer.summarize(entries, by_rank[world.rank()])
+        return Flush(rows, line, not_finite, sums_in(entries))
 
     def _without_repeats(self, row: Row) -> Row:
         known = self._last_step if self._last_step["step"] == row["step"] else {}

@@ -35,6 +35,7 @@ from onward.dist.watchdog import Watchdog
 from onward.errors import OnwardError, if_uncaught
 from onward.metrics.entries import EntryBuffer
 from onward.metrics.log import Log
+from onward.metrics.services import Services
 from onward.metrics.tensorboard import TensorBoard
 from onward.metrics.writer import MetricsWriter
 from onward.run import kernels, outcome
@@ -60,7 +61,9 @@ from onward.run.probe import Probe
 from onward.run.reporter import EMPTY_FILE, Reporter
 from onward.run.resume import Resume
 from onward.run.run import Run
+from onward.run.stopwatch import Stopwatch
 from onward.run.streams import Streams
+from onward.run.timekeeper import Timekeeper
 from onward.rundir import sources
 from onward.rundir.choose import unwritable
 from onward.version import __version__
@@ -157,7 +160,15 @@ def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) 
             close=ending.give_way, last_visible_step=parts.resume.last_visible_step
         )
     )
-    return Run(config, Log(parts.context.entries, metrics), parts, loop, epochs, evaluator, ending)
+    return Run(
+        config,
+        Log(parts.context.entries, metrics, parts.services),
+        parts,
+        loop,
+        epochs,
+        evaluator,
+        ending,
+    )
 
 
 def _assemble(
@@ -220,6 +231,7 @@ def _assemble(
         recorder=Recorder(),
         plain_backward=plain_backward,
         scripts_seed=ScriptsSeed(),
+        stopwatch=Stopwatch(started),
     )
     starts_anew = manifest is None or (
         manifest.loops[0].is_within_first_epoch and not settings.eval_only
@@ -241,7 +253,11 @@ def _assemble(
         may_stop,
         probe.steps_with_weights if probe else (),
     )
-    coordinator = Coordinator(context, attempt, writer, signals, store, started, checker.report)
+    timekeeper = cleanup.enter_context(contextlib.closing(Timekeeper(context, attempt)))
+    services = Services(metrics, lambda: None if settings.eval_only or probe else attempt.facts())
+    coordinator = Coordinator(
+        context, attempt, writer, signals, store, started, checker.report, timekeeper.usage
+    )
     cleanup.callback(coordinator.close)
     return Parts(
         attempt=attempt,
@@ -256,8 +272,10 @@ def _assemble(
         reporter=reporter,
         untracked=untracked,
         checker=checker,
+        timekeeper=timekeeper,
+        services=services,
         coordinator=coordinator,
-        committer=Committer(context, checker, writer, reporter),
+        committer=Committer(context, checker, writer, reporter, timekeeper, services),
         probe=probe,
     )
 

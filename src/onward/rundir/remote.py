@@ -29,8 +29,9 @@ def rewound_metrics(branch: int) -> str:
 
 def grows(name: str) -> bool:
     """Whether a file of a run is only ever appended to."""
+    numbered = r"logs/rank-\d+\.txt|digests/attempt-\d+\.bin|timing/attempt-\d+\.jsonl"
     return name in ("log.txt", METRICS) or bool(
-        re.fullmatch(r"logs/rank-\d+\.txt|digests/attempt-\d+\.bin|tensorboard/events[^/]*", name)
+        re.fullmatch(f"{numbered}|tensorboard/events[^/]*", name)
     )
 
 
@@ -105,8 +106,9 @@ class RemoteRun:
             elif not _has_content(folder / name, checksums.get(name)):
                 _keep_if_edited(folder, name)
                 (self.location / name).download(folder / name)
-        for path in folder.glob("digests/*"):  # Those of attempts that the mirror never saw.
-            if f"digests/{path.name}" not in names:
+        # Those of attempts that the mirror never saw.
+        for path in (*folder.glob("digests/*"), *folder.glob("timing/attempt-*.jsonl")):
+            if path.relative_to(folder).as_posix() not in names:
                 path.unlink()
         for step, manifest in whole.items():  # From the oldest, which a live run removes first.
             if manifest != local_manifest(folder, step):

@@ -31,6 +31,10 @@ def place(model: Any, device: Any) -> None:
         model.to(device)
 
 
+def peak_memory(device: Any) -> int:
+    return int(paddle.device.cuda.max_memory_allocated(device)) if is_accelerator(device) else 0
+
+
 def fixed_threads() -> AbstractContextManager[None]:
     """On the CPU, Paddle uses one thread unless it is told otherwise."""
     return nullcontext()

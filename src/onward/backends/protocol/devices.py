@@ -24,6 +24,9 @@ class Devices(Protocol):
     def place(self, model: Any, device: Any) -> None:
         """Move the model's parameters and buffers to `device`, in place."""
 
+    def peak_memory(self, device: Any) -> int:
+        """The most bytes that tensors have taken on an accelerator. It is 0 if that is unknown."""
+
     def fixed_threads(self) -> AbstractContextManager[None]:
         """Use a thread count that does not depend on the launcher, until the block ends."""
 

@@ -31,6 +31,10 @@ def place(model: nn.Module, device: torch.device) -> None:
     model.to(device)
 
 
+def peak_memory(device: torch.device) -> int:
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+
+
 @contextmanager
 def fixed_threads() -> Iterator[None]:
     threads = torch.get_num_threads()

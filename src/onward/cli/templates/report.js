@@ -1,6 +1,7 @@
 "use strict";
 
-const { runs, charts, branches } = JSON.parse(document.getElementById("data").textContent);
+// `runs` has the label of each line, and `groups` the line of each row of the table.
+const { runs, groups, x: axis, charts, branches } = JSON.parse(document.getElementById("data").textContent);
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"];
 const toggles = [...document.querySelectorAll("input.run")];
 const smoothing = document.getElementById("smoothing");
@@ -21,7 +22,7 @@ function smoothed(values, keep) {
   });
 }
 
-function traces({ run, aside, raw, means }) {
+function traces({ run, aside, raw, means, spread }) {
   const keep = Number(smoothing.value);
   const line = (x, y) => ({
     x,
@@ -31,12 +32,23 @@ function traces({ run, aside, raw, means }) {
     line: { color: colourOf(run), width: 1.5, dash: aside ? "dot" : "solid" },
     marker: { size: 4 },
   });
+  if (spread) {
+    const [x, mean, deviation] = [means[0], smoothed(means[1], keep), smoothed(spread, keep)];
+    const bound = (sign) => ({
+      ...line(x, mean.map((y, n) => y + sign * deviation[n])),
+      mode: "lines",
+      line: { width: 0 },
+      hoverinfo: "skip",
+      showlegend: false,
+    });
+    return [bound(-1), { ...bound(1), fill: "tonexty", fillcolor: `${colourOf(run)}30` }, line(x, mean)];
+  }
   if (!keep) return [line(...raw)];
-  return [{ ...line(...raw), opacity: 0.2, hoverinfo: "skip" }, line(means[0], smoothed(means[1], keep))];
+  return [{ ...line(...raw), opacity: 0.2, hoverinfo: "skip", showlegend: false }, line(means[0], smoothed(means[1], keep))];
 }
 
 function draw(element, curves) {
-  const shown = curves.filter(({ run }) => toggles[run].checked);
+  const shown = curves.filter(({ run }) => toggles.some((toggle, row) => toggle.checked && groups[row] === run));
   const notFinite = shown.flatMap(({ run, broken }) =>
     broken.map((x) => ({ x, y: 1, yref: "paper", text: "not finite", ay: 30, font: { color: colourOf(run) } })),
   );
@@ -45,12 +57,13 @@ function draw(element, curves) {
   );
   const layout = {
     margin: { l: 56, r: 8, t: 8, b: 40 },
-    xaxis: { title: { text: "step" } },
+    xaxis: { title: { text: asText(axis) } },
     yaxis: { type: log.checked ? "log" : "linear", exponentformat: "e" },
     hovermode: "x unified",
     hoverdistance: -1,
     hoverlabel: { namelength: -1 },
-    showlegend: false,
+    showlegend: runs.length > 1 && runs.length <= 8,
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     annotations: [...notFinite, ...branchings],
   };
   Plotly.react(element, shown.flatMap(traces), layout, { responsive: true, displayModeBar: false });
@@ -74,7 +87,7 @@ const observer = new IntersectionObserver((changes) => {
 }, { rootMargin: "600px" });
 elements.forEach((element) => observer.observe(element));
 
-toggles.forEach((toggle, run) => (toggle.style.accentColor = colourOf(run)));
+toggles.forEach((toggle, row) => (toggle.style.accentColor = colourOf(groups[row])));
 document.addEventListener("input", () => {
   inView.forEach((element) => draw(element, charts[elements.indexOf(element)][1]));
   document.querySelectorAll(".media").forEach((media, run) => (media.hidden = !toggles[run].checked));

@@ -90,7 +90,7 @@ def _buckets(values: Floats, count: int) -> tuple[Floats, int]:
 
     Values that are not finite become NaN, which also pads the last row.
     """
-    size = -(-len(values) // count)
+    size = max(1, -(-len(values) // count))
     padded = np.full(-(-len(values) // size) * size, np.nan)
     padded[: len(values)] = np.where(np.isfinite(values), values, np.nan)
     return padded.reshape(-1, size), size
@@ -99,6 +99,8 @@ def _buckets(values: Floats, count: int) -> tuple[Floats, int]:
 def thinned(curve: Curve, count: int) -> Curve:
     """Keep the two ends, and the lowest and highest finite point of each of `count` buckets."""
     steps, values = curve
+    if not len(values):
+        return curve
     rows, size = _buckets(values, count)
     starts = np.arange(len(rows)) * size
     lows, highs = (

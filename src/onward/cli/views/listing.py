@@ -9,13 +9,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from onward.cli.views import output
-from onward.cli.views.summary import Summary, differing_keys, labels, runs_in
+from onward.cli.views.summary import (
+    Summary,
+    by_seed,
+    differing_keys,
+    keys_that_count,
+    labels,
+    runs_in,
+)
 from onward.config.read_yaml import read_yaml
 from onward.config.scalars import scalar
 from onward.errors import OnwardError, nearest
-from onward.rundir.identity import ALWAYS_IGNORED
 
 _STATUSES = ("running", "paused", "crashed", "finished", "evaluated")
+_KEYS_IN_VIEW = 2  # On a narrow terminal, further config keys give way to the metrics.
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 
 
@@ -88,14 +95,9 @@ def _by_seed(summaries: list[Summary]) -> list[dict[str, Any]]:
     An unfinished run counts only if no run of its group is finished. Runs that `--fresh` moved
     aside do not count.
     """
-    summaries = [each for each in summaries if not re.search(r"\.old-\d+$", each.name)] or summaries
-    keys = differing_keys(summaries)
-    keys = [key for key in keys if key != "seed" and key.split(".")[-1] not in ALWAYS_IGNORED]
-    groups: dict[str, list[Summary]] = {}
-    for summary in summaries:
-        groups.setdefault(repr([summary.config.get(key) for key in keys]), []).append(summary)
-    rows = []
-    for members in groups.values():
+    groups, rows = by_seed(summaries), []
+    keys = [key for key in keys_that_count([each for x in groups for each in x]) if key != "seed"]
+    for members in groups:
         metrics, done = {}, [summary for summary in members if summary.status == "finished"]
         for name in dict.fromkeys(name for summary in members for name in _metrics(summary)):
             found = [_metrics(summary).get(name) for summary in done or members]
@@ -162,20 +164,29 @@ def table_of(summaries: list[Summary], *, raw: bool = False) -> list[list[Any]]:
     return table
 
 
-def ls(paths: list[str], where: list[str], sort: str, by_seed: bool, form: str) -> None:
+def ls(paths: list[str], where: list[str], sort: str, seeds: bool, form: str) -> None:
     everything = summaries = _sorted([summary for _, summary in runs_in(paths)], sort)
     for condition in where:
         kept = set(map(id, _matching(everything, condition)))
         summaries = [summary for summary in summaries if id(summary) in kept]
-    groups = _by_seed(summaries) if by_seed else []
     if form == "json":
-        output.print_json(groups if by_seed else [each.as_json() for each in summaries])
+        output.print_json(_by_seed(summaries) if seeds else [x.as_json() for x in summaries])
         return
-    for_csv = form == "csv"
-    table = _grouped_table(groups, for_csv) if groups else table_of(summaries, raw=for_csv)
-    if for_csv:
-        output.print_csv(
-            [[str(v) if isinstance(v, list | dict) else v for v in row] for row in table]
-        )
-    else:
-        output.print_table(table[0], table[1:])
+    if form == "csv":
+        table = _table(summaries, seeds, for_csv=True)
+        output.print_csv([[str(v) if isinstance(v, list | dict) else v for v in x] for x in table])
+        return
+    # Scripts have few keys and metrics in common, so in one table most cells would be empty.
+    by_script: dict[str, list[Summary]] = {}
+    for summary in summaries:
+        by_script.setdefault(summary.config["script"], []).append(summary)
+    for number, (script, alike) in enumerate(by_script.items() or [("", [])]):
+        if len(by_script) > 1:
+            print("\n" * bool(number) + output.shown(script or "(no script)"))
+        header, *rows = _table(alike, seeds, for_csv=False)
+        output.print_table(header, rows, expendable=differing_keys(alike)[_KEYS_IN_VIEW:])
+
+
+def _table(summaries: list[Summary], seeds: bool, *, for_csv: bool) -> list[list[Any]]:
+    groups = _by_seed(summaries) if seeds else []
+    return _grouped_table(groups, for_csv) if groups else table_of(summaries, raw=for_csv)

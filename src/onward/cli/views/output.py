@@ -5,7 +5,7 @@ import datetime
 import json
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,10 +64,13 @@ def print_csv(rows: Iterable[Sequence[Any]]) -> None:
     csv.writer(sys.stdout, lineterminator="\n").writerows([map(cell, row) for row in rows])
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[Any]], expendable: Collection[str] = ()
+) -> None:
     """Print a table. On a terminal, the columns that do not fit are left out and named below it.
 
-    Rich's own tables take seconds for a thousand rows, so Rich only measures and colours the text.
+    The `expendable` ones go first, and then those on the right. Rich's own tables take
+    seconds for a thousand rows, so Rich only measures and colours the text.
     """
     from rich.cells import cell_len, set_cell_size
     from rich.console import Console
@@ -76,14 +79,16 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     screen = Console()
     cells = [[shown(value) for value in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    kept = sorted(range(len(header)), key=lambda column: header[column] in expendable)
     if screen.is_terminal:
         widths = [min(width, 40, screen.width) for width in widths]
-        while len(widths) > 1 and sum(widths) + 2 * len(widths) - 2 > screen.width:
-            widths.pop()
+        while len(kept) > 1 and sum(widths[column] + 2 for column in kept) - 2 > screen.width:
+            kept.pop()
+    kept.sort()
     coloured = screen.is_terminal and not screen.no_color and not screen.is_dumb_terminal
     for number, row in enumerate(cells):
         parts = []
-        for title, text, width in zip(header, row, widths, strict=False):
+        for title, text, width in ((header[n], row[n], widths[n]) for n in kept):
             cut = (
                 set_cell_size(text, width - 1) + "…"
                 if cell_len(text) > width
@@ -92,7 +97,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
             style = "bold" if not number else _COLOURS.get(text) if title == "status" else None
             parts.append(Style.parse(style).render(cut) if coloured and style else cut)
         print("  ".join(parts).rstrip())
-    if hidden := cells[0][len(widths) :]:
+    if hidden := [title for n, title in enumerate(cells[0]) if n not in kept]:
         print(f"No room for {', '.join(hidden)}. Use --csv, or a pipe."[: 3 * screen.width])
 
 

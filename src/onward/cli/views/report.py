@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from onward import files
-from onward.cli.views.curves import Curve, Curves, averaged, set_aside, thinned
+from onward.cli.views.charts import Charts, Line, View
+from onward.cli.views.curves import averaged, thinned
 from onward.cli.views.listing import table_of
 from onward.cli.views.output import refuse_to_overwrite, shown
 from onward.cli.views.summary import labels, runs_in
@@ -20,13 +21,20 @@ _PICTURES_PER_NAME = 8
 _PICTURE_TYPES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
 
 
-def _points(curve: Curve) -> dict[str, Any]:
-    raw, means = thinned(curve, _BUCKETS), averaged(curve, _BUCKETS)
-    broken = curve[0][~np.isfinite(curve[1])]
+def _points(line: Line) -> dict[str, Any]:
+    x, y = line.curve
+    means = averaged(line.curve, _BUCKETS)
+    raw = thinned(line.curve, _BUCKETS) if line.spread is None else means
     return {
+        "run": line.group,
+        "aside": line.aside,
         "raw": [a.tolist() for a in raw],
         "means": [a.tolist() for a in means],
-        "broken": broken[:1].tolist(),
+        # It is not finite where the mean is not, so that it has the same buckets.
+        "spread": None
+        if line.spread is None
+        else averaged((x, line.spread + y * 0), _BUCKETS)[1].tolist(),
+        "broken": [line.first_broken[1]] if line.first_broken else [],
     }
 
 
@@ -52,7 +60,7 @@ def _pictures(run: RunReader) -> dict[str, list[tuple[str, str]]]:
     }
 
 
-def report(paths: list[str], target: Path) -> None:
+def report(paths: list[str], target: Path, view: View) -> None:
     try:
         import jinja2
 
@@ -63,13 +71,16 @@ def report(paths: list[str], target: Path) -> None:
         ) from None
     refuse_to_overwrite(target, ".html")
     runs, summaries = zip(*runs_in(paths), strict=True)
-    charts: dict[str, list[dict[str, Any]]] = {}
-    for number, run in enumerate(runs):
-        for words, curves in {"": Curves(run), **set_aside(run)}.items():
-            for name, curve in curves.update().items():
-                charts.setdefault(name, []).append(
-                    {"run": number, "aside": words, **_points(curve)}
-                )
+    charts = Charts(runs, summaries, view)
+    lines = charts.update()
+    group_of = {run: group for group, members in enumerate(charts.groups) for run in members}
+    branches = [
+        [
+            (x.kind, charts.place(first, np.array([x.step])).item())
+            for x in summaries[first].branches
+        ]
+        for first, *_ in charts.groups
+    ]
     header, *rows = table_of(list(summaries))
     templates = resources.files("onward.cli") / "templates"
     environment = jinja2.Environment(autoescape=True)
@@ -77,11 +88,14 @@ def report(paths: list[str], target: Path) -> None:
         header=header,
         rows=[[shown(value) for value in row] for row in rows],
         data={
-            "runs": labels(summaries),
-            "charts": list(charts.items()),
-            "branches": [[(x.kind, x.step) for x in each.branches] for each in summaries],
+            "runs": charts.labels,
+            "groups": list(map(group_of.get, range(len(runs)))),
+            "x": view.x_title,
+            "charts": [(name, list(map(_points, each))) for name, each in lines.items()],
+            "branches": branches,
         },
         pictures=list(zip(labels(summaries), map(_pictures, runs), strict=True)),
+        smoothing=view.smooth,
         library=library,
         script=(templates / "report.js").read_text("utf-8"),
     )

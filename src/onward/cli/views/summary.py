@@ -1,8 +1,10 @@
 """Finding runs, and what can be said of one without reading all its metrics."""
 
+import collections
 import dataclasses
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,12 +15,15 @@ from onward.cli.views.output import shown
 from onward.errors import OnwardError
 from onward.metrics.rows import decode_rows
 from onward.rundir import metadata as run_metadata
+from onward.rundir.identity import ALWAYS_IGNORED
 from onward.rundir.metadata import Branch
 from onward.rundir.reader import RunReader
 from onward.rundir.remote import METRICS
 from onward.storage import Location, is_url
 
 _TAIL = 16384
+_LONGEST_VALUE = 24  # In a label.
+_MOST_KEYS = 3  # In a label, unless more are needed.
 
 
 @dataclasses.dataclass
@@ -118,3 +123,52 @@ def labels(summaries: Sequence[Summary]) -> list[str]:
     """Each run's name, or its whole path if names repeat."""
     names = [summary.name for summary in summaries]
     return names if len(set(names)) == len(names) else [summary.dir for summary in summaries]
+
+
+def descriptions(summaries: Sequence[Summary], *, with_seed: bool = True) -> list[str]:
+    """Each run by the values that tell it from the others, such as `lr=0.1 seed=2`.
+
+    Of many keys that differ, only those are named that tell more runs apart. Runs that no key tells
+    apart also have their names.
+    """
+    keys = [key for key in keys_that_count(summaries) if with_seed or key != "seed"]
+
+    def described(summary: Summary, chosen: list[str]) -> str:
+        pairs = ((key, summary.config[key]) for key in chosen if key in summary.config)
+        return " ".join(
+            shown(x) if key == "script" else f"{key}={_short(shown(x))}" for key, x in pairs
+        )
+
+    def count(chosen: list[str]) -> int:
+        return len({described(summary, chosen) for summary in summaries})
+
+    if len(keys) > _MOST_KEYS:
+        every, keys = keys, []
+        for key in every:
+            keys += [key] * (count([*keys, key]) > count(keys))
+    texts = [described(summary, keys) for summary in summaries]
+    counts = collections.Counter(texts)
+    return [
+        text if text and counts[text] == 1 else f"{text} {name}".lstrip()
+        for text, name in zip(texts, labels(summaries), strict=True)
+    ]
+
+
+def _short(text: str) -> str:
+    """Paths differ at their ends."""
+    return text if len(text) <= _LONGEST_VALUE else f"…{text[1 - _LONGEST_VALUE :]}"
+
+
+def keys_that_count(summaries: Sequence[Summary]) -> list[str]:
+    """The keys that differ, less those that never change a result."""
+    return [key for key in differing_keys(summaries) if key.split(".")[-1] not in ALWAYS_IGNORED]
+
+
+def by_seed(summaries: Sequence[Summary]) -> list[list[Summary]]:
+    """Group the runs that differ only in their seed, less those that `--fresh` moved aside."""
+    summaries = [each for each in summaries if not re.search(r"\.old-\d+$", each.name)] or summaries
+    keys = [key for key in keys_that_count(summaries) if key != "seed"]
+    groups: dict[str, list[Summary]] = {}
+    for summary in summaries:
+        groups.setdefault(repr([summary.config.get(key) for key in keys]), []).append(summary)
+    return list(groups.values())

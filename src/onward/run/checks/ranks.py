@@ -7,7 +7,7 @@ from typing import Any
 
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.kinds import members, weights_of
-from onward.checkpoints.shards import parsed, part_in
+from onward.checkpoints.shards import parsed, part_in, shard_of
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tracked import Tracked
 from onward.checkpoints.tracked_state import has_same_mesh
@@ -59,7 +59,9 @@ def compare_weights(context: Context, objects: Mapping[str, Tracked]) -> None:
             keys, first = [key for key, _, _ in parted], holders[parted[0]]
             trained = {id(p) for found in optimizers.values() for x in found for p in weights_of(x)}
             is_trained = id(parameters[keys[0]]) in trained
-            cause = _cause(by_rank[first][1], rates, is_trained, len(keys) == len(parameters))
+            cause = _cause(
+                first, by_rank[first][1], rates, is_trained, len(keys) == len(parameters)
+            )
             if current.data_ranks[first] == current.data_ranks[rank]:
                 cause = _PEERS_PARTED
             context.findings.notice(
@@ -76,19 +78,12 @@ def look_for_equal_shards(context: Context) -> None:
     """Notice a model whose ranks have all drawn the same initial values. All ranks must call."""
     if context.backend is None or context.replicas is None or not world.is_distributed():
         return
-    ops, local = context.backend.tensors, {}
+    local = {}
     for number, model in enumerate(context.replicas.models):
         for key, parameter in context.backend.training.parameters(model).items():
-            shard = ops.shard(parameter)
-            if (
-                shard
-                and shard.values.ndim > 1
-                and (shard.values != shard.values.flatten()[:1]).any()
-            ):
-                local[number, key, tuple(shard.values.shape)] = (
-                    shard.region,
-                    sampling.tensor_digest(shard.values),
-                )
+            if (shard := shard_of(parameter)) and _is_varied_matrix(shard.values):
+                place = number, key, tuple(shard.values.shape)
+                local[place] = shard.region, sampling.tensor_digest(shard.values)
     shards: dict[Any, dict[Any, int]] = {}
     for of_rank in collectives.gather(local):
         for place, (region, digest) in of_rank.items():
@@ -99,11 +94,18 @@ def look_for_equal_shards(context: Context) -> None:
             context.findings.notice("ranks", "shards", _EQUAL_SHARDS.format(type(model).__name__))
 
 
-def _cause(rates: dict[str, Any], other: dict[str, Any], is_trained: bool, is_all: bool) -> str:
+def _is_varied_matrix(values: Any) -> bool:
+    """The weights of a norm, and those that begin at zero, are equal on purpose."""
+    return values.ndim > 1 and bool((values.flatten() != values.flatten()[:1]).any())
+
+
+def _cause(
+    first: int, rates: dict[str, Any], other: dict[str, Any], is_trained: bool, is_all: bool
+) -> str:
     for name in (name for name in rates if repr(rates[name]) != repr(other.get(name))):
         return (
-            f"`{name}` has the learning rates {rates[name]} on one rank and {other.get(name)} on "
-            "the other. Step a scheduler on all ranks, with one value such as `dist.mean(loss)`."
+            f"`{name}` has the learning rates {rates[name]} on rank {first} and {other.get(name)} "
+            "on the other. Step a scheduler on all ranks, with one value such as `dist.mean(loss)`."
         )
     written = (
         "a forward pass or the script writes to the parameter from this rank's data; do that "
