@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import onward
+from onward.rundir import timing
+from onward.rundir.timing import Window
 
 from timing import Timed, compare, quiet
 
@@ -97,3 +99,21 @@ def time_curves():
             python("-m", "onward", view, "long"),
             turns=3,
         )
+
+
+def time_views_of_timing():
+    """A run of a week has about 20,000 windows."""
+    for count in (20_000, 200_000):
+        for seed in range(3):
+            with quiet(), onward.start(dir=f"timed/{seed}", seed=seed, fresh=True) as run:
+                for _ in run.steps(steps=1):
+                    run.log(loss=1)
+            steps = range(1, count + 1)
+            windows = [Window(n, 1, 512, {"training": 29, "data": 1}, {"tokens": 9}) for n in steps]
+            (run.dir / timing.name_of(1)).write_bytes(timing.encode(windows))
+            rows = (json.dumps({"step": n, "loss": 1 / n + seed}) + "\n" for n in steps)
+            (run.dir / "metrics.jsonl").write_text("".join(rows))
+        show = python("-m", "onward", "show", "timed/0")
+        compare(f"`onward show` of a run with {count:,} windows of timing", show, turns=3)
+        plot = python("-m", "onward", "plot", "timed", "--seeds", "--x", "time", "--smooth", "0.9")
+        compare("`onward plot --seeds --x time --smooth 0.9` of three such runs", plot, turns=3)

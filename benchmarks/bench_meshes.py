@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 from torch.nn.parallel import DistributedDataParallel
@@ -118,3 +120,49 @@ def time_a_pipeline():
         run.ignore(plain, other := adam(plain), batches, theirs := steps_of(plain, other, batches))
         ours = steps_of(model, optimizer, run.steps(onward.Loader(DATA, BATCH), steps=10**6))
         side_by_side("a pipeline of two stages", run, ours, theirs)
+
+
+def time_checkpoints():
+    """Against torch's distributed checkpoint, from the call until the files are complete."""
+    for width in (256, 832):
+
+        def build(mesh, width=width):
+            model = plans.spread(plans.Transformer(width), mesh, "fsdp+tp")
+            for parameter in model.parameters():
+                parameter.grad = torch.ones_like(parameter)
+            update(optimizer := adam(model))
+            return model, optimizer
+
+        def ours(fresh):
+            with onward.start(dir="sharded", fresh=fresh) as run:
+                model, optimizer = build(run.mesh(**plans.MESHES["fsdp+tp"]))
+                dist.barrier()
+                began = time.perf_counter()
+                run.track(model=run.parallel(model), optimizer=optimizer)
+                for _ in run.steps(steps=1):
+                    began = time.perf_counter()
+                return Timed(time.perf_counter() - began)
+
+        def theirs(is_saving):
+            with onward.start(dir="plain", fresh=True) as run:
+                model, optimizer = build(run.mesh(**plans.MESHES["fsdp+tp"]))
+                dist.barrier()
+                began, state = time.perf_counter(), get_state_dict(model, optimizer)
+                (dcp.save if is_saving else dcp.load)(
+                    dict(zip("mo", state, strict=True)), checkpoint_id="dcp"
+                )
+                if not is_saving:
+                    set_state_dict(
+                        model, optimizer, model_state_dict=state[0], optim_state_dict=state[1]
+                    )
+                return Timed(time.perf_counter() - began)
+
+        size = sum(x.numel() for x in plans.Transformer(width).parameters()) * 12 / 1e6
+        for work, is_saving in (("Saving", True), ("Restoring", False)):
+            compare(
+                f"{work} {size:.0f} MB under fsdp+tp on 4 ranks, with the checks",
+                functools.partial(ours, is_saving),
+                {"dcp": functools.partial(theirs, is_saving)},
+                turns=5,
+                show=dist.is_main(),
+            )

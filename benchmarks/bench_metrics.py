@@ -3,6 +3,7 @@
 import csv
 import functools
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -82,3 +83,56 @@ def time_a_million_steps():
         "| Memory after each 200,000 of those | "
         f"{', '.join(f'{size:.0f}' for size in sizes[1::2])} MiB | | | | |"
     )
+
+
+def time_sums():
+    def counted(method, counts, steps):
+        with onward.MetricLog("sums.jsonl", every=100) as log:
+            for _ in range(steps):
+                (log.sum if method == "sum" else log)(counts)
+                log.commit()
+        return log.latest
+
+    for names, steps in ((1, 20_000), (10, 10_000)):
+        counts = {f"count{n}": 512 for n in range(names)}
+        compare(
+            f"`log.sum` of {names} count{'s' * (names > 1)}, writing included",
+            functools.partial(counted, "sum", counts, steps),
+            floor=functools.partial(counted, "mean", counts, steps),
+            per=steps,
+        )
+
+
+def time_trackers():
+    """Each peer is the service's own client, called in every step as a script would."""
+    import mlflow
+    import wandb
+
+    os.environ.update(WANDB_MODE="offline", WANDB_SILENT="true", MLFLOW_ALLOW_FILE_STORE="true")
+    mlflow.set_tracking_uri(Path("mlruns").absolute().as_uri())
+
+    def logged(steps, service=None, send=None):
+        with onward.start(dir="run", fresh=True, framework="none") as run:
+            if service:
+                run.log.forward_to(service)
+            for step in run.steps(steps=steps):
+                run.log(values := {"loss": 1 / (1 + step.index), "lr": 0.1})
+                if send:
+                    send(values, step=step.index)
+
+    def with_wandb(steps):
+        with wandb.init() as tracked:
+            logged(steps, send=tracked.log)
+
+    def with_mlflow(steps):
+        with mlflow.start_run():
+            logged(steps, send=mlflow.log_metrics)
+
+    for service, by_hand in (("wandb", with_wandb), ("mlflow", with_mlflow)):
+        for steps in (500, 5000):
+            compare(
+                f"A whole run of {steps:,} empty steps, forwarded to {service} on disk",
+                functools.partial(logged, steps, service),
+                {"its client in each step": functools.partial(by_hand, steps)},
+                turns=3,
+            )

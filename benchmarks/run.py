@@ -14,6 +14,7 @@ from timing import HEADER
 GROUPS = [
     "steps",
     "batches",
+    "restarts",
     "data",
     "shards",
     "checkpoints",

@@ -1,6 +1,7 @@
 """Axes, smoothing and seeds in `plot`; weights in `diff`; mixed scripts; listing a sweep."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -126,3 +127,13 @@ def test_a_sweep_lists_its_runs_and_starts_none(write, tmp_path):
     ).stdout.splitlines()
     assert listed == [f"onward run -n 2 train.py lr={lr} 'name=a b'" for lr in (1, 2)]
     assert not (tmp_path / "started").exists()
+
+
+def test_a_seed_counts_once_and_a_run_without_the_axis_is_left_out(grid):
+    shutil.copytree("runs/0.1-0", "runs/copy")
+    with onward.start(dir="runs/other", framework="none") as run:
+        for _ in run.steps(steps=2):
+            run.log(loss=1)
+    lines = points("--seeds", "--x", "tokens")
+    assert [label.split()[-2:] for label in lines] == [["(2", "seeds)"]] * 2
+    assert "20 samples, 28 tokens" in command("show", "runs/copy").stdout

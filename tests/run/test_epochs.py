@@ -16,6 +16,7 @@ import pytest
 import onward
 from onward import OnwardError
 from onward.run import epoch_starts
+from onward.rundir.reader import RunReader
 
 import toys
 from processes import launch
@@ -360,7 +361,7 @@ def untracked(kit, run, loader):
         (lambda kit, run, loader: [*zip(range(4), run.batches(loader), strict=False)], "in `zip`"),
         (nested, "inside another pass"),
         (untracked, "`rng` is a random generator"),
-        (lambda kit, run, loader: run.batches([1, 2]), "a list cannot begin in the middle"),
+        (lambda kit, run, loader: run.batches([1, 2]), "or a range, and this is a list"),
         (lambda kit, run, loader: run.steps(loader), "use `run.batches`"),
         (lambda kit, run, loader: run.track(more={}), "inside the loop"),
     ],
@@ -424,6 +425,49 @@ def test_a_resume_within_an_epoch_names_the_sums_that_cover_only_the_rest_of_it(
                 train_one_epoch(run)
     [line] = [x for x in Path("run/log.txt").read_text().splitlines() if "fallen back" in x]
     assert ("`running_loss`" in line, "`t0`" in line) == (True, False)
+    assert "`running_loss`" in RunReader("run").metadata.findings[0].message
+
+
+def over_range(kit, **settings):
+    with onward.start(**settings) as run:
+        data, seen = onward.cycle(onward.Loader(np.arange(10), 4)), []
+        run.track(data=data, seen=seen)
+        for _ in run.epochs(2):
+            for i, offset in run.batches(range(10, 40, 10)):
+                seen.append((i, offset, next(data).tolist(), random.random()))
+    return seen
+
+
+def test_a_range_is_a_pass_whose_numbers_all_ranks_get(kit):
+    seen = paused_at_every_step(lambda **settings: over_range(kit, **settings), 6)
+    assert seen == over_range(kit, dir="unbroken")
+    assert [each[:2] for each in seen] == [(0, 10), (1, 20), (2, 30)] * 2
+    assert "epoch 0, step 1/6" in Path("run/log.txt").read_text()
+    for of_rank in launch(over_range, 2, kit.name, dir="ranks").results():
+        assert [each[:2] for each in of_rank] == [each[:2] for each in seen]
+
+
+def test_numbers_that_were_copied_from_the_config_follow_a_change():
+    def script(config, **settings):
+        with onward.start(config, dir="run", framework="none", **settings) as run:
+            state = {**config, "count": 0}
+            run.track(state=state, args=(args := types.SimpleNamespace(**config)))
+            for _ in run.epochs(2):
+                for _ in run.batches(range(2)):
+                    state["count"] += 1
+                state["lr"], state["patience"] = state["lr"] / 4, state["patience"] - 1
+        return state, vars(args)
+
+    before, after = (
+        {"lr": 16, "patience": 5, "noise": 0.5},
+        {"lr": 32, "patience": 9, "noise": 0.25},
+    )
+    with pytest.raises(SystemExit):
+        script(before, stop_at=2)
+    with pytest.raises(SystemExit):
+        script(after, stop_at=3, resume=True)
+    assert Path("run/log.txt").read_text().count("`state`: lr is now 8.0, and was 4.0.") == 1
+    assert script(after) == ({"lr": 2, "patience": 3, "noise": 0.25, "count": 4}, after)
 
 
 @pytest.mark.parametrize("made", ["teacher", "loader", "mean"])

@@ -245,3 +245,33 @@ def test_onward_check_takes_a_script_from_its_mesh_to_one_process(write):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "It resumes exactly on 2 ranks" in done.stdout
     assert "its weights agree to rounding" in done.stdout
+
+
+def from_two_stages_to_one(kit):
+    """Gives the errors."""
+    import torch
+
+    def train(stages, name, **settings):
+        try:
+            with onward.start(dir=name, **settings) as run:
+                pp = run.mesh(pp=stages, dp=-1)["pp"]
+                whole = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+                whole[1].weight = whole[int(name != "tied")].weight
+                model = run.parallel(whole[pp.get_local_rank() :][: 2 // stages])
+                ema = {key: x.clone() for key, x in model.state_dict().items() if name == "ema"}
+                run.track(model=model, ema=ema)
+                for _ in run.steps(steps=2):
+                    model[0].weight.data += pp.get_local_rank()
+        except (SystemExit, onward.OnwardError) as error:
+            return str(error)
+
+    train(2, "tied", stop_at=1), train(2, "ema", stop_at=1)
+    return train(1, "tied"), train(1, "ema")
+
+
+def test_what_a_pipeline_has_parted_is_not_joined_silently():
+    job = launch(from_two_stages_to_one, 2)
+    tied, ema = job.results()[0]
+    assert "`0.weight` and `1.weight` are tied in this model" in tied
+    assert "its own tensors in `ema`" in ema
+    assert job.output.count("`0.weight` and `1.weight` are in different stages") == 1

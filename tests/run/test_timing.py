@@ -86,7 +86,12 @@ def uneven(kit):
 def test_show_names_the_rank_that_the_others_wait_for(framework):
     launch(uneven, 2, framework).succeed()
     assert "Attempt 1: rank 1 is consistently slower" in (text := command("show", "run").stdout)
-    assert [line.split()[0] for line in text.splitlines()[4:7]] == ["time", "speed", "memory"]
+    assert [line.split()[0] for line in text.splitlines()[4:8]] == [
+        "time",
+        "speed",
+        "totals",
+        "memory",
+    ]
     spent = json.loads(command("show", "run", "--json").stdout)["time"]
     assert spent["seconds"].keys() >= {"training", "data", "checkpoints", "start-up"}
     assert spent["memory"]["host"] > 2**20

@@ -152,6 +152,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     mesh: dict[str, int] | msgspec.UnsetType = msgspec.UNSET  # The axes given to `run.mesh`.
     data_ranks: list[int] | msgspec.UnsetType = msgspec.UNSET  # Of each rank, if it had peers.
     stages: dict[str, Stages] | msgspec.UnsetType = msgspec.UNSET  # By the object's name.
+    from_config: dict[str, dict[str, int | float]] = {}  # See `from_config.py`.
 
     @property
     def data_rank_of_each(self) -> tuple[int, ...]:

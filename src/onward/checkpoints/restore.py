@@ -47,6 +47,7 @@ class Restore:
         shared: Iterable[Any],
     ) -> None:
         """`shared` has what other objects hold too: a tensor's `identity_of`, or a dict's `id`."""
+        self.changes: list[str] = []  # The hyperparameters that the script now sets differently.
         self._root, self._saved, self._declared = obj, saved, declared
         # If so, it takes only a part of what the files have, and copies no more than that.
         self._is_sharded = is_sharded or saved.is_rearranged
@@ -195,8 +196,8 @@ class Restore:
                 gradients.put_back(obj, state)
             if access.kind in ("optimizer", "scheduler") and not is_plain:
                 declared = hyperparameters.declared(obj, access.get, self._declared)
-                for change in hyperparameters.carry_over(state, declared):
-                    logger.info("`%s`: %s", name, change)
+                changes = hyperparameters.carry_over(state, declared)
+                self.changes += (f"`{name}`: {change}" for change in changes)
             access.put(self._resharded(obj, access, state))
         except (ValueError, KeyError, RuntimeError, TypeError, OnwardError) as error:
             raise CheckpointError(f"`{name}` does not fit the checkpoint: {error}") from error

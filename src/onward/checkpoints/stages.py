@@ -14,6 +14,7 @@ from onward import backends
 from onward.backends.protocol import Array, Tensors
 from onward.checkpoints import gradients, hyperparameters, shards
 from onward.checkpoints.checkpoint import Checkpoint
+from onward.checkpoints.kinds import identity_of
 from onward.checkpoints.tensor_file import TensorFile, as_flat_bytes
 from onward.errors import CheckpointError, listed
 
@@ -68,7 +69,7 @@ class Saved:
 
     def _joined(self, states: list[Any], obj: Any, kind: str) -> Any:
         if kind == "model":
-            return _by_key(states)
+            return _with_ties_checked(_by_key(states), obj) if states[1:] else states[0]
         names = self.wanted.names if self.wanted else self.names[0]
         is_unknown = not self.wanted and any(each != names for each in self.names)
         if kind != "optimizer" or is_unknown:
@@ -95,6 +96,20 @@ def _by_key(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             )
         joined |= state
     return joined
+
+
+def _with_ties_checked(saved: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Weights that are tied in `model` may have been trained apart, in two stages."""
+    firsts: dict[Any, str] = {}
+    for key, x in backends.owner_of_model(model, "track").training.state(model).items():
+        if key in saved and backends.tensors_of(x) and 0 not in shards.local_shard(x).shape:
+            first = firsts.setdefault(identity_of(x), key)
+            if first != key and not _is_equal(saved[first], saved[key]):
+                raise CheckpointError(
+                    f"`{first}` and `{key}` are tied in this model, but a pipeline has trained "
+                    "them apart, so one would be lost. Untie them, or use the mesh that saved them."
+                )
+    return saved
 
 
 def _is_equal(one: Any, other: Any) -> bool:

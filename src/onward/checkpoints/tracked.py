@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -26,6 +27,8 @@ from onward.dist import mesh, spread, world
 from onward.errors import CheckpointError, OnwardError
 from onward.object_graph import PLAIN
 
+logger = logging.getLogger("onward")
+
 _MUTABLE_CONTAINERS = (dict, list, set, collections.deque)
 
 
@@ -48,6 +51,7 @@ class Tracked:
         self.name, self.obj, self.kind = name, obj, kind_of(obj)
         self.extras = Extras(name, obj)
         self._declared = {} if declared is None else declared
+        self._changes: set[str] = set()  # That were logged. A resume restores several times.
 
     @functools.cached_property
     def is_sharded(self) -> bool:
@@ -196,6 +200,9 @@ class Tracked:
             self.extras.undo()
             raise
         self.extras.restore_metrics(saved_extras)
+        for change in (each for each in restore.changes if each not in self._changes):
+            self._changes.add(change)
+            logger.info("%s", change)
 
 
 def _mapped(obj: Any, state_of: Callable[[Any], Any]) -> Any:

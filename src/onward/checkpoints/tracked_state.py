@@ -11,6 +11,7 @@ from onward import backends
 from onward.checkpoints import gradients, groups, transfer
 from onward.checkpoints.checkpoint import Checkpoint, extras_name
 from onward.checkpoints.finite import not_finite
+from onward.checkpoints.from_config import FromConfig
 from onward.checkpoints.kinds import (
     dicts_of_optimizers,
     identity_of,
@@ -23,6 +24,7 @@ from onward.checkpoints.modes import Modes
 from onward.checkpoints.stages import Names, Saved, Wanted
 from onward.checkpoints.tensor_file import TensorFile, checksum_of
 from onward.checkpoints.tracked import Tracked
+from onward.config.tree import Section
 from onward.dist import collectives, mesh, world
 from onward.dist.replicas import Replicas
 from onward.errors import CheckpointError, OnwardError
@@ -43,13 +45,18 @@ class TrackedState:
     """The tracked objects by name. All ranks must track the same names in the same order."""
 
     def __init__(
-        self, replicas: Replicas | None, accelerator: Any, checkpoint: Checkpoint | None
+        self,
+        config: Section,
+        replicas: Replicas | None,
+        accelerator: Any,
+        checkpoint: Checkpoint | None,
     ) -> None:
         """All ranks must call. `checkpoint` is the one that the run resumes from."""
         self.objects: dict[str, Tracked] = {}
         # The keys of the weights in each object's file. Those that began as NaN or infinite, such
         # as a mask, are left out.
         self.finite_weights = dict(checkpoint.manifest.finite_weights) if checkpoint else {}
+        self.from_config = FromConfig(config)
         self._replicas, self._accelerator = replicas, accelerator
         self._declared: dict[int, Any] = {}
         self._at_loop_start: dict[str, _AtLoopStart] = {}
@@ -75,6 +82,7 @@ class TrackedState:
         if name in self.objects and self.objects[name].obj is obj:
             return self.objects[name]  # It knows which buffers have changed since the first time.
         tracked.extras.note_buffers()
+        self.from_config.note(name, obj)
         self.objects[name] = tracked
         return tracked
 
@@ -175,6 +183,9 @@ class TrackedState:
         if checkpoint.has(extras_name(name)):
             extras = self._read(extras_name(name), checkpoint)[0]
         tracked.restore(saved, self._accelerator, self._aliases_in(tracked), extras)
+        self.from_config.carry_over(
+            name, tracked.obj, checkpoint.manifest.from_config.get(name, {})
+        )
 
     def _saved(self, tracked: Tracked, checkpoint: Checkpoint) -> Saved:
         """This rank's files if the stages are as they were, and otherwise those of all stages."""

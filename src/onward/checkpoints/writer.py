@@ -210,6 +210,7 @@ class CheckpointWriter:
             modes=tracked.modes(),
             groups=tracked.added_groups(),
             finite_weights=tracked.finite_weights,
+            from_config=tracked.from_config.first_values,
             files={},
             interim_since=self._lasting_at if is_interim else msgspec.UNSET,
             kept=self._kept_step == position.step or msgspec.UNSET,

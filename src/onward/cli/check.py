@@ -33,9 +33,10 @@ def _lost(a: Path, b: Path, step: int, ranks: int, *kinds: str) -> list[str]:
 
 
 def _findings(*folders: Path) -> list[Finding]:
-    """What the runs' own checks have found, apart from their comparison of the steps."""
+    """What the runs' own checks have found, apart from what this command judges itself."""
     found = (x for folder in folders for x in RunReader(folder / "run").read_metadata().findings)
-    return list({x.key: x for x in found if x.key != ("proof", "computation")}.values())
+    others = (x for x in found if x.key != ("proof", "computation") and x.kind != "counters")
+    return list({x.key: x for x in others}.values())
 
 
 def _parting(a: Path, b: Path, stop: int, counters: list[str], meters: list[str]) -> Parting | None:
@@ -134,11 +135,11 @@ def check(words: Sequence[str], steps: int, ranks: int) -> bool:
             return True
         try:
             run(c, steps, 1)
-        except OnwardError:
+        except OnwardError as error:
             metadata = RunReader(c / "run").read_metadata()
             kind, _, reason = (metadata.reason or "").partition(": ")
             if not kind.endswith("OnwardError") or metadata.step != stop:
-                raise
+                raise OnwardError(f"It cannot continue on one rank. {error}") from None
             print(shown(f"It refuses to continue on one rank: {reason}"))
             return True
         return _judge_move(a, c, stop, end)
@@ -181,6 +182,10 @@ def _judge_move(a: Path, c: Path, stop: int, end: int) -> bool:
         )
     else:
         print(shown("Continued on one rank, it differs at step {} in {}.".format(*parting)))
-        print("Likely cause: code that depends on the rank or on their number, or SyncBatchNorm.")
+        print(
+            "Likely cause: code that depends on the rank or on their number, or on how the batch "
+            "is shared out, as batch norm and random draws do. A fixed `micro_batch_size` mends "
+            "those two."
+        )
         return False
     return True

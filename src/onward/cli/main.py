@@ -194,12 +194,17 @@ def sweep(
         bool, typer.Option("--list", "--dry-run", help="Print the runs, and start none.")
     ] = False,
 ) -> None:
-    """Run a script for each combination of values. Run it again to continue unfinished runs."""
+    """Run a script for each combination of values. Run it again to continue unfinished runs.
+
+    Write the values as the script takes them: lr=0.1,0.01 or, for its own argparse, --lr 0.1,0.01.
+    """
     from onward.cli.slurm import submit
     from onward.cli.sweep import grid, list_runs, sweep, sweep_forks
 
     if (parent is None) != (step is None) or (parent and (slurm or sbatch)):
         raise OnwardError("--from and --step go together, and not with --slurm.")
+    if parent is None and command[0].endswith(".py") and not Path(command[0]).exists():
+        raise OnwardError(f"There is no script {command[0]}.")
     if only_list:
         forking = ["onward", "fork", parent, "--step", str(step)] if parent else []
         list_runs(command, ranks, forking)

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from onward.dist import world
 from onward.logs import console
@@ -49,7 +49,8 @@ class Progress:
         self, label: str, done: int, total: int | None, waited: Callable[[], float] = float
     ) -> None:
         """`waited` gives the seconds that have been spent waiting for data so far."""
-        self._values, self._rates, self._waited = "", "", waited
+        self._values, self._waited = "", waited
+        self._counts: Mapping[str, float] = {}
         self._label, self._total = label, total
         stream = console.real(sys.stderr)
         self.is_live = world.is_main() and stream.isatty() and os.environ.get("TERM") != "dumb"
@@ -69,14 +70,18 @@ class Progress:
             return ""
         pace = f"{steps / seconds:.1f}/s" if steps >= seconds else f"{seconds / steps:.1f}s each"
         left = f"  {duration((self._total - done) * seconds / steps)} left" if self._total else ""
-        return f"{pace}{left}  data {waited / seconds:.0%}  {self._rates}".rstrip()
+        rates = "".join(f"  {rate(n * steps / seconds)} {k}/s" for k, n in self._counts.items())
+        return f"{pace}{left}  data {waited / seconds:.0%}{rates}"
 
     def _count(self, done: int) -> str:
         return f"{self._label} {done}" + (f"/{self._total}" if self._total else "")
 
-    def report(self, done: int, values: str, rates: str = "") -> None:
-        """Log a line. On a terminal only the files get it, and the bar shows the values."""
-        self._values, self._rates = values or self._values, rates
+    def report(self, done: int, values: str, counts: Mapping[str, float] | None = None) -> None:
+        """Log a line. On a terminal only the files get it, and the bar shows the values.
+
+        `counts` has the samples, the tokens and so on of one step, to be shown as rates.
+        """
+        self._values, self._counts = values or self._values, counts or self._counts
         if world.is_node_main():
             line = "  ".join(filter(None, (self._count(done), values, self._speed(done))))
             logger.info("%s", line, extra=NOT_ON_CONSOLE if self.is_live else None)

@@ -50,7 +50,7 @@ class Committer:
         flush = self.write_rows(decision.entries, feed)
         self._timekeeper.at_sync(decision.usages, flush.sums, ends_window=decision.ends_loop)
         if not before_loop:
-            feed.progress.report(decision.step, flush.line, self._timekeeper.rates)
+            feed.progress.report(decision.step, flush.line, self._timekeeper.per_step)
         if decision.stop and world.is_main():
             logger.info("Stopped at step %d: %s", decision.step, decision.stop)
         stall = self._save_if_due(decision, flush, before_loop)

@@ -23,7 +23,7 @@ from onward.run.epoch_starts import EpochStarts
 from onward.run.feed import Feed
 from onward.run.loop import InStep, Loop
 from onward.run.micro_batches import MicroBatches
-from onward.run.own_feed import OwnFeed, OwnStreamFeed
+from onward.run.own_feed import OwnFeed, OwnStreamFeed, RangeFeed
 from onward.run.parts import Parts
 from onward.run.plain_step import PlainStep, check_equal_shares
 from onward.run.plan import LoopRequest
@@ -77,7 +77,7 @@ class Epochs:
     def numbers(self, request: LoopRequest) -> Generator[int, None, None]:
         return self._loop.iterate(request, self._train)
 
-    def lone_pass(self, loader: Loader | OwnLoader) -> Generator[Any, None, None]:
+    def lone_pass(self, loader: Loader | OwnLoader | range) -> Generator[Any, None, None]:
         """A pass outside `run.epochs` is a loop of one epoch."""
         epoch = self.numbers(LoopRequest(None, None, None, by_epochs=True))
         try:
@@ -169,7 +169,9 @@ class Epochs:
             position.set_total(position.step)
             parts.attempt.record_total_steps(position.step)
 
-    def one_pass(self, loader: Loader | OwnLoader, *, as_steps: bool) -> Generator[Any, None, None]:
+    def one_pass(
+        self, loader: Loader | OwnLoader | range, *, as_steps: bool
+    ) -> Generator[Any, None, None]:
         """Yield each `Step` or, without `as_steps`, each batch's number and the batch."""
         if self._pass is not None:
             raise OnwardError(
@@ -207,12 +209,12 @@ class Epochs:
                 plain.suspend(False)
         self._pass = None
 
-    def _open(self, loader: Loader | OwnLoader) -> Feed:
+    def _open(self, loader: Loader | OwnLoader | range) -> Feed:
         context, at, step, number = self._context, self._at, self._step, len(self._loaders)
-        original = loader if isinstance(loader, Loader) else loader.loader
+        original = loader.loader if isinstance(loader, OwnLoader) else loader
         repeat, states = self._loaders.count(id(original)), self._parts.loader_states
         self._loaders.append(id(original))
-        self._has_new_loader = not repeat and states.name_of(original) is None
+        self._has_new_loader = not (repeat or isinstance(loader, range) or states.name_of(original))
         if self._is_catching_up:
             start = at.passes[number]
         else:
@@ -229,10 +231,18 @@ class Epochs:
             loop, skips = self._position.plan, self._position.skips
             plan, skips = plan_pass(loader, loop, start, key, repeat, skips, exact=context.exact)
             return Feed(context, loader, plan, start, key, skips)
-        states.note_pass(loader)
-        length = None if loader.is_stream else loader.length()
+        length = (
+            len(loader)
+            if isinstance(loader, range)
+            else None
+            if loader.is_stream
+            else loader.length()
+        )
         skips = skips_in_pass(self._position.skips, start, start + (length or ENDLESS))
         plan = plan_own_pass(self._position.plan, start, length and length - sum(skips.values()))
+        if isinstance(loader, range):
+            return RangeFeed(context, loader, plan, skips)
+        states.note_pass(loader)
         moment = f"pass/{at.done}/{number}{self._rank_in_seeds}"
         self._parts.untracked.note_pass(original)
         if not loader.is_stream:

@@ -20,6 +20,7 @@ from onward.metrics.progress import Progress
 from onward.run import data_plan
 from onward.run.context import Context
 from onward.run.layout import Layout, Layouts
+from onward.run.position import Position
 
 logger = logging.getLogger("onward")
 
@@ -30,6 +31,17 @@ _hash = xxhash.xxh3_64_intdigest
 
 def _one(order: Callable[[range], Sequence[Array]], index: int) -> Array:
     return order(range(index, index + 1))[0]
+
+
+def _expected_end(plan: LoopPlan, position: Position) -> int | None:
+    """Within `run.epochs`, the epochs to come are taken to be as long as those so far."""
+    if plan.total == ENDLESS or not (at := plan.epochs):
+        return None if plan.total == ENDLESS else plan.total
+    loop = position.plan
+    length = max(
+        plan.total - at.start, (at.start - loop.start) // max(1, at.done - loop.first_epoch)
+    )
+    return plan.total + (at.total - at.done - 1) * length
 
 
 class Feed:
@@ -73,8 +85,9 @@ class Feed:
         sizes_vary = self._has_own_order or (loader is not None and callable(loader.batch_size))
         self.fixed_layout = None if sizes_vary else self.layouts.planned
         self._stopwatch = stopwatch = context.stopwatch
-        total = None if plan.total == ENDLESS else plan.total
-        self.progress = Progress(label, first, total, lambda: stopwatch.waited)
+        self.progress = Progress(
+            label, first, _expected_end(plan, context.position), lambda: stopwatch.waited
+        )
         self._fixed_size = (
             self.fixed_layout.batch_size if loader is not None and self.fixed_layout else 0
         )

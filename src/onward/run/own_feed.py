@@ -1,4 +1,4 @@
-"""`OwnFeed`: this rank's batches for one pass over the script's own `DataLoader`."""
+"""This rank's batches for one pass over the script's own `DataLoader`, or over a range."""
 
 import itertools
 import time
@@ -36,6 +36,19 @@ def _number(plan: LoopPlan, skips: Mapping[int, int], index: int) -> int:
     """That of a step's batch in the pass."""
     skipped = sum(count for step, count in skips.items() if step <= index) if skips else 0
     return index - plan.start + skipped
+
+
+class RangeFeed(Feed):
+    """The script finds its data itself, from each number."""
+
+    def __init__(
+        self, context: Context, numbers: range, plan: LoopPlan, skips: Mapping[int, int]
+    ) -> None:
+        super().__init__(context, None, plan, plan.start, skips=skips)
+        self._numbers = numbers
+
+    def load(self, index: int, number: int, count: int) -> int:
+        return self._numbers[_number(self.plan, self._skips, index)]
 
 
 class OwnFeed(Feed):
@@ -89,10 +102,10 @@ class OwnFeed(Feed):
         return batches if device is None else (to_device(batch, device) for batch in batches)
 
     def _size_of(self, index: int) -> int:
-        """If the ranks' batches differ in size, this rank's stands for all."""
+        """If the ranks' batches differ in size, this rank's stands for all. It is 0 if unknown."""
         rows = self._listing.batches[_number(self.plan, self._skips, index)]
         return (
-            len(rows) if self._own.parts.is_batched and isinstance(rows, Sized) else 1
+            len(rows) if self._own.parts.is_batched and isinstance(rows, Sized) else 0
         ) * self._ranks
 
     def samples_of(self, index: int) -> list[int] | None:
@@ -136,7 +149,7 @@ class OwnStreamFeed(Feed):
                 self._stream = self._own.stream(self._context.seeder, self._moment, done, state)
             began = time.monotonic()
             self._ahead = index, next(itertools.islice(self._stream, skip, None), None)
-            samples = (self._own.parts.batch_size or 1) * mesh.data_size() if self._ahead[1] else 0
+            samples = (self._own.parts.batch_size or 0) * mesh.data_size() if self._ahead[1] else 0
             self._stopwatch.add_batch(time.monotonic() - began, samples)
             self._compare_ranks(done)
         return self._ahead[1] is not None

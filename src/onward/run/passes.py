@@ -29,7 +29,7 @@ def loader_for_steps(loader: Any, steps: Any, epochs: Any) -> Loader:
     return checked
 
 
-def loader_for_batches(loader: Any, context: Context) -> Loader | OwnLoader:
+def loader_for_batches(loader: Any, context: Context) -> Loader | OwnLoader | range:
     if context.backend is not None and not context.backend.sync.gradients_are_on():
         raise OnwardError(
             "`run.batches` is for training, and gradients are off here. Each batch would count as "
@@ -40,12 +40,14 @@ def loader_for_batches(loader: Any, context: Context) -> Loader | OwnLoader:
             "`exact` needs micro-batches and `step.backward`. Use `run.steps(loader)` with an "
             "`onward.Loader`, or turn `exact` off."
         )
+    if isinstance(loader, range):
+        return loader
     if own := own_loader(loader):
         return own
     if not isinstance(loader, Loader):
         raise OnwardError(
-            f"`run.batches` takes a DataLoader or a `Loader`, and a {type(loader).__name__} "
-            "cannot begin in the middle of a pass. Pass the plain loader, not `loader()`, an "
+            f"`run.batches` takes a DataLoader, a `Loader` or a range, and this is a "
+            f"{type(loader).__name__}. Pass the plain loader, not `loader()`, an "
             "iterator or a subclass with its own `__iter__`. For batches of your own, write "
             "`DataLoader(batches, batch_size=None)`. A progress bar goes around `run.batches`."
         )

@@ -285,7 +285,8 @@ class Run:
 
         Args:
             loader: A torch or Paddle `DataLoader`, whose batches this rank gets as they are, or a
-                `Loader`, whose global batches the ranks share out.
+                `Loader`, whose global batches the ranks share out, or a `range`, whose numbers all
+                ranks get.
 
         Returns:
             An iterator of each batch's number and the batch, as from `enumerate`. After a resume in

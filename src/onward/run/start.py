@@ -22,6 +22,7 @@ from onward.config.plain import plain_tree, take_origins
 from onward.config.secret_names import SecretNames
 from onward.config.secrets import Secrets
 from onward.config.settings import Settings, StartSettings, combine_settings
+from onward.config.tree import Section
 from onward.data import split
 from onward.dist import collectives, world
 from onward.dist.exact import ExactReplicas
@@ -142,7 +143,7 @@ def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) 
     cleanup.enter_context(generators_kept())  # Or a random search would repeat its second trial.
     metrics = MetricsWriter()
     parts = _assemble(
-        settings, invocation, secrets, backend, device, folder, metrics, started, cleanup
+        settings, invocation, tree, secrets, backend, device, folder, metrics, started, cleanup
     )
     try:
         _begin_attempt(parts, folder, metrics, cleanup)
@@ -174,6 +175,7 @@ def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) 
 def _assemble(
     settings: Settings,
     invocation: Invocation,
+    tree: Section,
     secrets: Secrets,
     backend: Backend | None,
     device: Any,
@@ -194,7 +196,7 @@ def _assemble(
     signals = cleanup.enter_context(contextlib.closing(Signals(several_ranks=store is not None)))
     position, tracked = (
         Position(manifest, history.skips),
-        TrackedState(replicas, accelerator, checkpoint),
+        TrackedState(tree, replicas, accelerator, checkpoint),
     )
     checkpoints = CheckpointFolder(folder.path / "checkpoints")
     writer = CheckpointWriter(checkpoints, attempt, tracked, store, settings, checkpoint)

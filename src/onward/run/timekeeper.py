@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from onward.dist import workload, world
 from onward.dist.workload import Looks, Workload
-from onward.metrics.progress import rate
 from onward.run.attempt import Attempt
 from onward.run.context import Context
 from onward.rundir.timing import SlowRank, Window
@@ -46,7 +45,7 @@ class Timekeeper:
         self._sums: dict[str, float] = {}
         self._usages: list[Usage] = []
         self._memory, self._memory_due = (0, 0), 0.0
-        self.rates = ""  # Those of the last window, for the screen.
+        self.per_step: dict[str, float] = {}  # The counts of the last window, for the screen.
 
     def usage(self) -> Usage:
         if (now := time.monotonic()) >= self._memory_due:
@@ -86,9 +85,9 @@ class Timekeeper:
         )
         self._attempt.record_timing(window)
         self._step, self._sums, self._written_at = max(step, self._step), {}, time.monotonic()
-        if steps and (busy := window.seconds_in_steps):
+        if steps:
             counts = ({"samples": samples} if samples else {}) | window.sums
-            self.rates = "  ".join(f"{rate(n / busy)} {name}/s" for name, n in counts.items())
+            self.per_step = {name: count / steps for name, count in counts.items()}
 
     def close(self) -> None:
         if self._workload is not None:

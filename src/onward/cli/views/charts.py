@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from onward.cli.views.curves import Curve, Curves, Floats, averaged, set_aside
+from onward.cli.views.output import shown
 from onward.cli.views.summary import Summary, by_seed, descriptions
 from onward.cli.views.time_spent import TimeSpent
 from onward.errors import OnwardError, nearest
@@ -59,7 +61,8 @@ class Charts:
         if view.seeds:
             counts = (f"{len(group)} seed{'s' * (len(group) > 1)}" for group in groups)
             self.labels = [f"{a} ({b})" for a, b in zip(self.labels, counts, strict=True)]
-        self._placings: dict[int, tuple[Floats, Floats]] = {}
+        self._placings: dict[int, Curve] = {}
+        self._left_out: dict[int, OnwardError] = {}  # The runs that do not have the x axis.
 
     def update(self) -> dict[str, list[Line]]:
         """Read what is new. The lines of each metric, with those of the timing files last."""
@@ -69,8 +72,10 @@ class Charts:
             windows = TimeSpent.of(run).windows
             curves[""] = _timing_curves(windows) | curves[""]
             names |= dict.fromkeys(curves[""])
-            if self._view.x != "step":
-                self._placings[number] = _placing(self._view.x, curves[""], windows, run)
+            if self._view.x != "step" and not self._find_axis(number, curves[""], windows):
+                by_run[number] = {words: {} for words in curves}
+        if self._view.x != "step" and not self._placings:
+            raise self._left_out[0]
         charts: dict[str, list[Line]] = {name: [] for name in names}
         for group, members in enumerate(self.groups):
             for words in by_run[members[0]]:
@@ -78,6 +83,16 @@ class Charts:
                     found = {n: by_run[n][words][name] for n in members if name in by_run[n][words]}
                     charts[name] += [self._line(group, words, found)] if found else []
         return {name: lines for name, lines in charts.items() if lines}
+
+    def _find_axis(self, run: int, curves: dict[str, Curve], windows: list[Window]) -> bool:
+        """A run that does not have it is named on standard error, once."""
+        try:
+            self._placings[run] = _placing(self._view.x, curves, windows, self._runs[run])
+        except OnwardError as error:
+            if self._left_out.setdefault(run, error) is error and self._runs[1:]:
+                name, x = shown(self._runs[run].name), shown(self._view.x)
+                print(f"warning: {name} has no `{x}`, and is left out.", file=sys.stderr)
+        return run in self._placings
 
     def _line(self, group: int, aside: str, curves: dict[int, Curve]) -> Line:
         """Seeds are compared at the steps that all have, so that no run's end shows as a jump."""
@@ -93,7 +108,7 @@ class Charts:
 
     def place(self, run: int, steps: Floats) -> Floats:
         """Where a run's steps lie on the x axis."""
-        return np.interp(steps, *self._placings[run]) if self._placings else steps
+        return np.interp(steps, *self._placings[run]) if run in self._placings else steps
 
 
 def _placing(x: str, curves: dict[str, Curve], windows: list[Window], run: RunReader) -> Curve:
@@ -107,7 +122,8 @@ def _placing(x: str, curves: dict[str, Curve], windows: list[Window], run: RunRe
         raise OnwardError(
             f"--x takes step, time, samples or a metric, and {run.name} has no `{x}`.{hint}"
         )
-    if not windows or windows[0].step != windows[0].steps:
+    is_counted = x == "time" or any(each.samples for each in windows)
+    if not (windows and is_counted) or windows[0].step != windows[0].steps:
         raise OnwardError(
             f"{run.name} has not recorded its {x} from its first step on. Use --x step."
         )

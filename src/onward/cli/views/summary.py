@@ -165,10 +165,15 @@ def keys_that_count(summaries: Sequence[Summary]) -> list[str]:
 
 
 def by_seed(summaries: Sequence[Summary]) -> list[list[Summary]]:
-    """Group the runs that differ only in their seed, less those that `--fresh` moved aside."""
+    """Group the runs that differ only in their seed, less those that `--fresh` moved aside.
+
+    Of several runs with one seed, only the one that has come furthest counts.
+    """
     summaries = [each for each in summaries if not re.search(r"\.old-\d+$", each.name)] or summaries
     keys = [key for key in keys_that_count(summaries) if key != "seed"]
-    groups: dict[str, list[Summary]] = {}
+    groups: dict[str, dict[int, Summary]] = {}
     for summary in summaries:
-        groups.setdefault(repr([summary.config.get(key) for key in keys]), []).append(summary)
-    return list(groups.values())
+        group = groups.setdefault(repr([summary.config.get(key) for key in keys]), {})
+        if group.setdefault(seed := summary.config["seed"], summary).step < summary.step:
+            group[seed] = summary
+    return [list(group.values()) for group in groups.values()]

@@ -51,18 +51,22 @@ class TimeSpent:
                 slow[number + 1] = windows[-1].slow_rank
         return cls(kept, {k: round(seconds[k], 3) for k in _ORDER if seconds[k] > 1e-3}, slow)
 
+    def totals(self) -> dict[str, float]:
+        """Of the samples, and of each name that was given to `log.sum`."""
+        counts = collections.Counter({"samples": sum(each.samples for each in self.windows)})
+        for window in self.windows:
+            counts.update(window.sums)
+        return {name: count for name, count in counts.items() if count}
+
     def speed(self) -> dict[str, float]:
         """Over the time in steps, which is that of training and of the wait for data."""
         busy, steps = (
             sum(x.seconds_in_steps for x in self.windows),
             sum(x.steps for x in self.windows),
         )
-        counts = collections.Counter({"samples": sum(each.samples for each in self.windows)})
-        for window in self.windows:
-            counts.update(window.sums)
         if not (busy and steps):
             return {}
-        rates = {f"{name}_per_second": count / busy for name, count in counts.items() if count}
+        rates = {f"{name}_per_second": count / busy for name, count in self.totals().items()}
         return {"step_seconds": busy / steps} | rates
 
     def memory(self) -> dict[str, int]:
@@ -78,6 +82,7 @@ class TimeSpent:
         return {
             "seconds": self.seconds,
             "speed": self.speed(),
+            "totals": self.totals(),
             "memory": self.memory(),
             "slow_ranks": slow,
         }
@@ -93,6 +98,7 @@ class TimeSpent:
         return {
             "time": shares and f"{_length(total)}: {shares}",
             "speed": ", ".join(step + rates),
+            "totals": ", ".join(f"{rate(n)} {shown(name)}" for name, n in self.totals().items()),
             "memory": ", ".join(f"{k} {size / 2**30:.2f} GiB" for k, size in self.memory().items()),
         }
 

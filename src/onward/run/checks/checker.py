@@ -52,7 +52,7 @@ class Checker:
         self._context, self._position, self._findings = context, context.position, context.findings
         self._attempt, self._tracked, self._untracked = attempt, tracked, untracked
         self._resume_checks, self._fit = resume_checks, Fit(tracked, context.findings)
-        self._counters = counters.Counters()
+        self._counters = counters.Counters(context.findings)
         self._steps_that_may_stop = FIRST_STEPS if may_stop else 0
         self._refusal: OnwardError | None = None
         self._saved: ForChecks | None = None  # Of the checkpoint that the attempt resumed from.
@@ -101,6 +101,7 @@ class Checker:
         parallel.check_parallel(self._context, self._tracked.objects)
         if not self._position.step:
             ranks.look_for_equal_shards(self._context)
+            ranks.look_for_equal_stages(self._context)
         self._untracked.begin_loop(survey, is_resumed=bool(checkpoint and checkpoint.step))
         self._counters.begin_loop(survey)
         self._fit.begin_loop()

@@ -1,23 +1,21 @@
 """`Counters`: untracked numbers, which are named at a resume and never stop a run."""
 
-import logging
 import re
 from collections.abc import Hashable
 
 from onward.data.loader import Loader, next_epoch_of
-from onward.dist import world
 from onward.object_graph import is_a
+from onward.run.checks.findings import Findings
 from onward.run.checks.survey import Survey, is_timer
 from onward.run.checks.variables import last_word
-
-logger = logging.getLogger("onward")
 
 _KINDS = ("number", "tensor", "collection")
 _MOST_COUNTERS = 100
 
 
 class Counters:
-    def __init__(self) -> None:
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
         self._first_values: dict[str, Hashable] = {}  # As they were before any step.
         self._at_loop_start: set[str] = set()  # The names of all untracked variables.
 
@@ -55,15 +53,16 @@ class Counters:
         for name in (name for name in saved if name in now and now[name] != saved[name]):
             is_item = saved[name] == "other values"  # One name stands for a container's tensors.
             fallen.setdefault(re.sub(r"\[[^[]*\]$", "", name) if is_item else name, saved[name])
-        if not fallen or not world.is_main():
+        if not fallen:
             return
-        words = list(dict.fromkeys(map(last_word, fallen)))[:3]
-        logger.warning(
-            "These variables are not tracked, so they have fallen back to their first values: %s. "
-            "If they affect the result, keep them in a dict: `state = {%s}` and "
-            "`run.track(state=state)`.",
-            ", ".join(f"`{name}` (it had {value})" for name, value in list(fallen.items())[:10]),
-            ", ".join(f'"{word}": ...' for word in words),
+        named = ", ".join(f"`{name}` (it had {x})" for name, x in list(fallen.items())[:10])
+        entries = ", ".join(f'"{x}": ...' for x in list(dict.fromkeys(map(last_word, fallen)))[:3])
+        self._findings.record_of_resume(
+            "counters",
+            ", ".join(list(fallen)[:10]),
+            "These variables are not tracked, so they have fallen back to their first values: "
+            f"{named}. If they affect the result, keep them in a dict: `state = {{{entries}}}` "
+            "and `run.track(state=state)`.",
         )
 
 

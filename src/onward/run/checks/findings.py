@@ -66,9 +66,11 @@ class Findings:
             self._known = {key: replace(each, accepted=True) for key, each in self._known.items()}
             self._attempt.record_findings(self._known.values())
 
-    def record_parting(self, subject: str, message: str, *, is_logged: bool) -> None:
-        """Store a difference from an earlier attempt, which all ranks have found together."""
-        finding = Finding("proof", subject, self._current_step(), message, stops=False)
+    def record_of_resume(
+        self, kind: str, subject: str, message: str, *, is_logged: bool = True
+    ) -> None:
+        """Store a difference from an earlier attempt, in place of one that was found before."""
+        finding = Finding(kind, subject, self._current_step(), message, stops=False)
         self._known[finding.key] = finding
         self._attempt.record_findings(self._known.values())
         if is_logged and world.is_main():

@@ -7,7 +7,7 @@ from typing import Any
 
 from onward.checkpoints.checkpoint import Checkpoint
 from onward.checkpoints.kinds import members, weights_of
-from onward.checkpoints.shards import parsed, part_in, shard_of
+from onward.checkpoints.shards import local_shard, parsed, part_in, shard_of
 from onward.checkpoints.tensor_file import TensorFile
 from onward.checkpoints.tracked import Tracked
 from onward.checkpoints.tracked_state import has_same_mesh
@@ -26,6 +26,12 @@ _EQUAL_SHARDS = (
     "All shards of this {} begin with the same values, since the ranks share a seed. Take the mesh "
     "from `run.mesh` before you initialise the model, or give it to `run.parallel` while it is "
     "still on the meta device."
+)
+_EQUAL_STAGES = (
+    "`{}` and `{}` are in different stages, and begin with the same values. If they are tied, the "
+    "pipeline unties them, so add up their gradients before each update. If each stage has "
+    "initialised itself, they have drawn the same numbers: initialise the whole model before you "
+    "cut it, or leave it to `run.parallel` on the meta device."
 )
 
 
@@ -94,6 +100,30 @@ def look_for_equal_shards(context: Context) -> None:
             context.findings.notice("ranks", "shards", _EQUAL_SHARDS.format(type(model).__name__))
 
 
+def look_for_equal_stages(context: Context) -> None:
+    """Weights of two stages that begin equal may be copies on purpose, so this stops no run."""
+    if (
+        context.backend is None
+        or context.replicas is None
+        or not (current := mesh.current()).has_peers
+    ):
+        return
+    local = {
+        sampling.tensor_digest(values): (current.along(replica.span, world.rank())[0], key)
+        for replica in context.replicas.synced
+        for key, parameter in context.backend.training.parameters(replica.model).items()
+        if _is_varied_matrix(values := local_shard(parameter))
+        and context.backend.training.is_trainable(parameter)
+    }
+    firsts: dict[int, tuple[int, str]] = {}
+    for digest, (stage, key) in (x for each in collectives.gather(local) for x in each.items()):
+        other_stage, other_key = firsts.setdefault(digest, (stage, key))
+        if other_stage != stage and other_key != key:
+            message = _EQUAL_STAGES.format(other_key, key)
+            context.findings.notice("ranks", "stages", message, stops=False)
+            return
+
+
 def _is_varied_matrix(values: Any) -> bool:
     """The weights of a norm, and those that begin at zero, are equal on purpose."""
     return values.ndim > 1 and bool((values.flatten() != values.flatten()[:1]).any())
@@ -135,6 +165,12 @@ def check_change_of_ranks(
             f"{world.world_size()}. {way_out}, or start a new run from rank 0's weights with "
             f"{spelt('weights')}."
         )
+    if not is_accepted and (own := collectives.decided_by_main(lambda: _of_peers(checkpoint))):
+        raise OnwardError(
+            f"Each stage or peer has saved its own tensors in {listed(own)}, and only models and "
+            f"optimizers can be joined. {way_out}, or give all ranks rank 0's with "
+            f"{spelt('resume')}."
+        )
     gathers = manifest.checks is not None and manifest.checks.gathers
     if gathers and manifest.data_size != mesh.data_size() and not is_accepted:
         raise OnwardError(
@@ -163,6 +199,18 @@ def _differing(checkpoint: Checkpoint, objects: Mapping[str, Tracked]) -> list[s
         if any(_differ(files, counts) for files in by_stage.values()):
             found.append(name)
     return sorted(found)
+
+
+def _of_peers(checkpoint: Checkpoint) -> list[str]:
+    """The objects, such as a dict with a stage's EMA, whose tensors differed between peers."""
+    peers = [n for n, each in enumerate(checkpoint.manifest.data_rank_of_each) if each == 0]
+    found = []
+    for name in filter(checkpoint.has_rank_files, checkpoint.kinds if peers[1:] else ()):
+        if checkpoint.kinds[name] not in ("model", "optimizer"):
+            names = {checkpoint.file_of(name, rank) for rank in peers}
+            files = {file: checkpoint.read(file, verify=False) for file in names}
+            found += [name] * _differ(files, bool)
+    return found
 
 
 def _differ(files: dict[str, TensorFile], counts: Callable[[str], bool]) -> bool:

@@ -147,7 +147,7 @@ class ResumeChecks:
         """The finding itself stops no resume, since the next attempt compares again."""
         if parting is None or self._findings.is_accepted("proof", parting.subject):
             return
-        self._findings.record_parting(*parting, is_logged=not self._may_stop)
+        self._findings.record_of_resume("proof", *parting, is_logged=not self._may_stop)
         if self._context.settings.resume:
             self._findings.accept_all()
         if self._may_stop:
