@@ -10,7 +10,7 @@ NEEDS_test := $(FOR_TESTS) ruff mypy types-PyYAML import-linter mkdocs
 OLD_TOOLS := aiobotocore==2.13.1 boto3==1.34.131 moto==5.0.11 cfn-lint==1.8.2 datasets==2.19.2 \
 	huggingface-hub==0.24.7 pandas==2.1.4 pyarrow==15.0.2 scikit-learn==1.4.2 scipy==1.11.4
 NEEDS_bench := -e '.[parquet,plot,report]' paddlepaddle accelerate hydra-core lightning-fabric mmengine \
-	torchdata datasets peft pillow transformers webdataset zephon
+	torchdata datasets peft pillow transformers webdataset zephon mlflow-skinny wandb
 
 .PHONY: demo test oldest bench chaos scripts reference
 .PRECIOUS: .venv-%/ready

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from timing import Timed, compare
 
-# Each script is killed in step `crash`, and has saved 10 steps before. Launched again, it prints the
-# time at which it has taken a step, and is killed again.
+# Each script is killed in step `crash`, and has saved 10 steps before. Launched again, it prints
+# the time at which it has taken a step, and is killed again.
 SETUP = """
 import os, sys, time, torch
 from torch.utils.data import DataLoader
