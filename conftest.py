@@ -26,6 +26,13 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_itemcollected(item):
+    """Paddle needs an older Python than the other tests run on, so `-m paddle` selects its own."""
+    values = getattr(item, "callspec", None) and item.callspec.params.values()
+    if any(isinstance(value, str) and "paddle" in value for value in values or ()):
+        item.add_marker("paddle")
+
+
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     from processes import Job

@@ -23,7 +23,6 @@ GROUPS = [
     "meshes",
     "configs",
     "commands",
-    "on_paddle",
     "fashion",
     "gpu",
 ]

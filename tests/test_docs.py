@@ -35,9 +35,8 @@ def typed(line, **variables):
 
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks_in(x, "python")], ids=lambda x: x.name)
 def test_a_pages_examples_run(page, write):
-    code = "\n".join(blocks_in(page, "python"))
-    script, framework = write("train.py", code), "both" if "import paddle" in code else "torch"
-    Job([script], framework=framework).succeed()
+    script = write("train.py", "\n".join(blocks_in(page, "python")))
+    Job([script]).succeed()
     if page.stem in ("meshes", "contrastive"):
         Job([script], ranks=2, ONWARD_FRESH=1).succeed()
     for line in blocks_in(page, "sh") if page.stem in ("lora", "searches") else ():

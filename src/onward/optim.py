@@ -2,14 +2,12 @@
 
 import fnmatch
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from onward import backends
 from onward.errors import OnwardError, nearest
-
-T = TypeVar("T")
 
 
 def set_lr(optimizer: Any, lr: float) -> None:
@@ -115,7 +113,7 @@ def _is_flat(shape: tuple[int, ...]) -> bool:
     return len(shape) <= 1 or (len(shape) > 2 and sum(size > 1 for size in shape) <= 1)
 
 
-def orthogonal_(tensor: T, gain: float = 1.0) -> T:
+def orthogonal_[T](tensor: T, gain: float = 1.0) -> T:
     """Fill a tensor, in place, with a random orthogonal matrix times `gain`.
 
     A tensor of shape [A, B, C] is treated as a matrix of shape [A, B * C]. Its rows or its columns,

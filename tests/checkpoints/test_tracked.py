@@ -102,6 +102,7 @@ def test_habits_of_torch_scripts_resume_to_the_same_bits(torch_kit, habit):
     assert resumed(script, 2) == script(dir="unbroken")
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("kind", ["LBFGS", "restarts"])
 def test_state_that_paddles_own_state_dicts_leave_out_is_saved(monkeypatch, kind):
     monkeypatch.setenv("ONWARD_FRAMEWORK", "paddle")

@@ -54,7 +54,7 @@ def test_a_save_writes_everything_else(kind):
 @pytest.mark.parametrize("kind", VALUES)
 def test_track_refuses_at_once(kind):
     with pytest.raises(OnwardError, match=VALUES[kind][2]):
-        TrackedState(None, None, None).add("notes", {"odd": VALUES[kind][0]()})
+        TrackedState({}, None, None, None).add("notes", {"odd": VALUES[kind][0]()})
 
 
 def test_an_object_whose_state_dict_raises_is_left_as_it_is(caplog):

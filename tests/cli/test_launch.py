@@ -126,21 +126,18 @@ toys.train(toys.Kit("torch"))
     assert "gloo" not in done.stdout
 
 
+@pytest.mark.paddle
 @pytest.mark.skipif(not isolation(), reason="Paddle's ranks are tested only in a network namespace")
 def test_paddle_runs_on_two_ranks_with_torch_not_installed(write):
     write("train.py", SCRIPT.format(framework="paddle"))
-    write("site/sitecustomize.py", "import zygote\nzygote.hide('torch')")
     prefix = [
         *isolation(),
         sys.executable,
         "-c",
         "import os, sys, zygote; zygote.bring_up_loopback(); os.execv(sys.argv[1], sys.argv[1:])",
     ]
-    path = f"{Path('site').absolute()}:{clean_environment()['PYTHONPATH']}"
     for more, status in ((["--stop-at=2"], 75), ([], 0)):
-        with launched(
-            "-n", 2, "train.py", "steps=4", *more, prefix=prefix, PYTHONPATH=path
-        ) as launcher:
+        with launched("-n", 2, "train.py", "steps=4", *more, prefix=prefix) as launcher:
             assert launcher.wait() == status, Path("output").read_text()
     assert onward.open_run("run").metrics == [{"step": n, "rank": 1} for n in range(1, 5)]
 
@@ -194,12 +191,11 @@ def test_two_hosts_with_their_own_disks_survive_a_cut_cable(hosts, write):
     assert all(f"bits {unbroken}" in node.output for node in nodes)
 
 
+@pytest.mark.paddle
 def test_paddles_ranks_on_one_machine_cannot_be_reached_from_another(hosts, write):
     here, there = hosts.prefix(0), hosts.prefix(1)
     write("train.py", SCRIPT.format(framework="paddle"))
-    write("site/sitecustomize.py", "import zygote\nzygote.hide('torch')")
-    path = f"{Path('site').absolute()}:{clean_environment()['PYTHONPATH']}"
-    with launched("-n", 2, "train.py", prefix=here, PYTHONPATH=path):
+    with launched("-n", 2, "train.py", prefix=here):
         wait_for(is_training)
         listening = subprocess.check_output([*here, "ss", "-Hltn"], text=True).splitlines()
         ports = [line.split()[3].rpartition(":")[2] for line in listening]

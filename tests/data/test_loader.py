@@ -187,6 +187,16 @@ if __name__ == "__main__":
     Job([write("spawned.py", script)]).succeed()
 
 
+def test_workers_still_fork_once_a_library_has_fixed_pythons_default_start_method(write):
+    script = """
+import multiprocessing, onward, torch
+multiprocessing.RLock()  # As tqdm does.
+loader = onward.Loader(range(4), 2, shuffle=False, collate_fn=lambda x: sum(x), num_workers=1)
+assert list(loader) == [1, 5]
+"""
+    Job([write("unguarded.py", script)]).succeed()
+
+
 def shares():
     options = [{"shuffle": True}, {"shuffle": False}, {"shuffle": True, "micro_batch_size": 2}]
     return [list(onward.Loader(range(15), 7, collate_fn=list, **each)) for each in options]

@@ -32,7 +32,7 @@ def hanging():
 
 def all_hanging(ranks, framework):
     job = launch(hanging, ranks, framework)
-    wait_for(lambda: job.output.count("hanging") == ranks)
+    wait_for(lambda: job.output.count("hanging\n") == ranks)
     return job
 
 

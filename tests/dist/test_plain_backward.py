@@ -1,7 +1,6 @@
 """A plain `backward` within `run.epochs`, `run.gather`, and DataLoaders on several ranks."""
 
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -186,11 +185,10 @@ def test_an_evaluation_counts_each_sample_of_a_dataloader_once():
     assert launch(evaluated, 2).results() == [expected] * 2
 
 
-def test_a_parallel_model_can_still_be_pickled_and_scripted_without_onward(torch_kit):
+def test_a_parallel_model_can_still_be_pickled_without_onward(torch_kit):
     torch = torch_kit.lib
     with onward.start(dir="run") as run:
         model = run.parallel(torch.nn.Linear(1, 1))
-        with model.no_sync(), warnings.catch_warnings(action="ignore"):
-            scripted = run.parallel(torch.jit.script(model))
-            assert scripted(torch.ones(1)) == model(torch.ones(1))
+        with model.no_sync():
+            assert pickle.loads(pickle.dumps(model))(torch.ones(1)) == model(torch.ones(1))
     assert b"onward" not in pickle.dumps(model)

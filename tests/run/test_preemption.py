@@ -122,7 +122,7 @@ def evaluating_for_long():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_signal_in_a_long_evaluation_is_logged_before_the_evaluation_ends(ranks):
     job = launch(evaluating_for_long, ranks)
-    wait_for(lambda: job.output.count("evaluating") == ranks)
+    wait_for(lambda: job.output.count("evaluating\n") == ranks)
     time.sleep(0.5)
     job.send(signal.SIGTERM)
     job.see("Received SIG")

@@ -53,7 +53,7 @@ def timeless(manifest):
     """Without what format 2 has added: the checks' part, anchors, and more of a stream."""
     loops = [loop | {"anchors": None} for loop in manifest["phases"]]
     files = {name: entry for name, entry in manifest["files"].items() if "_stream" not in name}
-    blanked = dict.fromkeys(("time", "checksum", "format", "checks"))
+    blanked = dict.fromkeys(("time", "checksum", "format", "checks", "from_config"))
     return manifest | blanked | {"files": files, "phases": loops}
 
 

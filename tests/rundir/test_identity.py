@@ -194,6 +194,7 @@ def test_the_folder_records_where_the_run_came_from(write):
             "media",
             "metrics.jsonl",
             "run.json",
+            "timing",
         )
     ]
 

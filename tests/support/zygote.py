@@ -38,7 +38,8 @@ def hide(*packages):
 
 
 def preload(framework):
-    hide(*{"torch", "paddle"} - {framework} if framework != "both" else ())
+    # Triton is only for GPUs, and after `gc.freeze` it reports its own objects as leaks at exit.
+    hide("triton", *{"torch", "paddle"} - {framework})
     if framework == "torch":
         import torch._dynamo
         import torch.distributed.fsdp

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from onward.config.command_line import CommandLine, overrides_and_flags, split
 from onward.config.frozen import Config, tree_of
@@ -21,7 +21,6 @@ from onward.config.settings import read_settings
 from onward.config.tree import UNKNOWN, KeyPath, Section, Verbatim, leaves
 from onward.errors import ConfigError, OnwardError, if_uncaught
 
-T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[Any, Any] | None
 Argv = Sequence[str] | None
 Aliases = Mapping[str, str] | None
@@ -30,9 +29,9 @@ Aliases = Mapping[str, str] | None
 @overload
 def parse_args(default: Source = None, argv: Argv = None, *, aliases: Aliases = None) -> Config: ...
 @overload
-def parse_args(default: type[T], argv: Argv = None, *, aliases: Aliases = None) -> T: ...
+def parse_args[T](default: type[T], argv: Argv = None, *, aliases: Aliases = None) -> T: ...
 @overload
-def parse_args(default: T, argv: Argv = None, *, aliases: Aliases = None) -> T | Config: ...
+def parse_args[T](default: T, argv: Argv = None, *, aliases: Aliases = None) -> T | Config: ...
 def parse_args(default: Any = None, argv: Argv = None, *, aliases: Aliases = None) -> Any:
     """Read a config from the command line: `[FILE ...] [key=value ...] [--flags]`.
 

@@ -19,7 +19,7 @@ from onward.data.timeline import Rules
 from onward.dist import mesh, seeding
 from onward.errors import OnwardError
 
-Batches = Generator[Any, None, None]
+Batches = Generator[Any]
 
 
 def _no_weights(step: int) -> tuple[()]:

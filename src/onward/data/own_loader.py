@@ -49,7 +49,7 @@ class OwnLoader:
         is_frameworks = type(self.parts.sampler).__module__.startswith(("torch.", "paddle."))
         return Listing(sampler if is_frameworks else map(_own_copy, sampler), seeder, moment)
 
-    def read(self, jobs: Iterator[tuple[Any, str]], seeder: Seeder) -> Generator[Any, None, None]:
+    def read(self, jobs: Iterator[tuple[Any, str]], seeder: Seeder) -> Generator[Any]:
         """Yield the batch of each job: what the sampler gave, and the moment that seeds it."""
         parts, source, collate = self.parts, None, self.parts.collate
         if parts.has_default_collate and parts.is_batched:
@@ -70,9 +70,7 @@ class OwnLoader:
         is_plain = columns and all(map(self._backend.tensors.is_tensor, columns))
         return Source(self.parts.dataset, None) if is_plain else None
 
-    def stream(
-        self, seeder: Seeder, moment: str, done: int, state: Any
-    ) -> Generator[Any, None, None]:
+    def stream(self, seeder: Seeder, moment: str, done: int, state: Any) -> Generator[Any]:
         """Yield an iterable dataset's batches after the first `done`, each with its state.
 
         That state is None unless the dataset can go on from it. If `state` is one such, the earlier
@@ -82,9 +80,7 @@ class OwnLoader:
             return self._stream_in_workers(seeder, moment, done)
         return self._stream_here(seeder, moment, done, state)
 
-    def _stream_here(
-        self, seeder: Seeder, moment: str, done: int, state: Any
-    ) -> Generator[Any, None, None]:
+    def _stream_here(self, seeder: Seeder, moment: str, done: int, state: Any) -> Generator[Any]:
         parts, samples = self.parts, None
         generators = own_generators.generators_in([parts.collate])
         has_state = has_own_position(parts.dataset)
@@ -101,9 +97,7 @@ class OwnLoader:
                 batch = read_seeded(parts.collate, seeder, generators, job)
                 yield batch, copy.deepcopy(parts.dataset.state_dict()) if has_state else None
 
-    def _stream_in_workers(
-        self, seeder: Seeder, moment: str, done: int
-    ) -> Generator[Any, None, None]:
+    def _stream_in_workers(self, seeder: Seeder, moment: str, done: int) -> Generator[Any]:
         """The dataset shares its samples out among the workers, so the framework must run them."""
         seeder(moment)
         with signals.blocked_for_workers():

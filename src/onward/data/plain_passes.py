@@ -104,7 +104,7 @@ class PlainPasses:
         self._marks = collections.deque()
         return self._reader.read(self._jobs.endless(self._reader.seed, epoch, done, self._marks))
 
-    def batches(self, epoch: int) -> Generator[Any, None, None]:
+    def batches(self, epoch: int) -> Generator[Any]:
         """The rest of the epoch."""
         reader, done = self._reader, self._done
         # This rank may have no share of the last step.

@@ -69,7 +69,7 @@ class ShardPasses:
             return (starts[0]._replace(rest=rest, skipped=last.skipped),)
         return starts
 
-    def batches(self, epoch: int) -> Generator[Any, None, None]:
+    def batches(self, epoch: int) -> Generator[Any]:
         """The rest of the pass."""
         reader, rules, rank, ranks = (
             self._reader,

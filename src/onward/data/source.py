@@ -231,7 +231,7 @@ class _Gatherer:
         host = np.asarray(ops.to_numpy(array))
         make = (backends.tensors_named(framework) if ops is backends.arrays else ops).wrap
         # `take` is faster than indexing, but it first copies all of a non-contiguous array.
-        take = host.take if host.flags.c_contiguous else lambda rows, _: host[rows]
+        take: Any = host.take if host.flags.c_contiguous else lambda rows, _: host[rows]
         if not host.dtype.isnative:  # As in IDX and FITS files.
             return take, lambda rows: make(rows.astype(rows.dtype.newbyteorder("=")))
         return take, make if host.dtype.kind in "biufc" else np.ndarray.tolist
@@ -259,7 +259,7 @@ def batches(
     workers: int,
     pin: bool = False,
     like: Any = None,
-) -> Generator[Any, None, None]:
+) -> Generator[Any]:
     """Yield `read(job)` for each job, in order.
 
     Workers start when the first batch is asked for, and live until the generator is closed. They

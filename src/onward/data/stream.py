@@ -98,7 +98,7 @@ class Stream:
         on_reread: Callable[[int, int], None],
         skips: Mapping[int, int],
         compare_ranks: bool = True,
-    ) -> Generator[Any, None, None]:
+    ) -> Generator[Any]:
         """Yield this rank's micro-batches, step after step.
 
         All ranks must ask for the first one together, because they then compare their samples.

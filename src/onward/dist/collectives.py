@@ -8,7 +8,7 @@ import io
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +16,6 @@ from onward import backends
 from onward.backends.protocol import Array, Group
 from onward.dist import world
 from onward.errors import OnwardError
-
-T = TypeVar("T")
 
 # A slot is the number of bytes that each rank sends in the all-gather.
 _SMALLEST_SLOT = 1 << 10
@@ -90,7 +88,7 @@ class Exchange:
         self._slot = _SMALLEST_SLOT
         self._oversized_calls = 0  # The calls in a row that a smaller slot would have served.
 
-    def __call__(self, value: T) -> list[T]:
+    def __call__[T](self, value: T) -> list[T]:
         size = world.world_size()
         if size == 1:
             return [value]
@@ -124,7 +122,7 @@ class Exchange:
 _general = Exchange()  # A process has one group, and the slot's size must agree across its ranks.
 
 
-def gather(obj: T) -> list[T]:
+def gather[T](obj: T) -> list[T]:
     """Collect an object from every rank. All ranks must call.
 
     Args:
@@ -141,7 +139,7 @@ def gather(obj: T) -> list[T]:
     return _general(obj)
 
 
-def broadcast(obj: T, source: int = 0) -> T:
+def broadcast[T](obj: T, source: int = 0) -> T:
     """Send an object from one rank to all the others. All ranks must call.
 
     Args:
@@ -183,7 +181,7 @@ def barrier() -> None:
     gather(None)
 
 
-def decided_by_main(decide: Callable[[], T]) -> T:
+def decided_by_main[T](decide: Callable[[], T]) -> T:
     """Call `decide` on rank 0, and return its result on every rank. All ranks must call.
 
     If `decide` raises an `OnwardError`, every rank raises that error.

@@ -8,13 +8,10 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import TypeVar
 
 from onward import active_run
 from onward.backends.protocol import Subgroup
 from onward.dist import collectives, world
-
-T = TypeVar("T")
 
 PEERS_DIFFER = (
     "Ranks that differ only along an axis that is not among the mesh's `data` need the same batch, "
@@ -113,13 +110,13 @@ def data_group() -> Subgroup:
     return current().groups_along(current().data)[0]
 
 
-def first_peers(by_rank: Sequence[T]) -> list[T]:
+def first_peers[T](by_rank: Sequence[T]) -> list[T]:
     """Of one item for each rank, one for each data rank: that of the first of its peers."""
     mesh = current()
     return [by_rank[rank] for rank in mesh.along(mesh.data, 0)]
 
 
-def gather_over_data(obj: T) -> list[T]:
+def gather_over_data[T](obj: T) -> list[T]:
     """`gather`, with one item for each data rank. All ranks must call."""
     return first_peers(collectives.gather(obj))
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from onward import user_code
+from onward import start_method, user_code
 from onward.launcher import PAUSED
 
 ENDING = tuple(
@@ -156,7 +156,7 @@ def blocked_for_workers() -> Iterator[None]:
     if not hasattr(signal, "sigtimedwait"):
         yield
         return
-    if multiprocessing.get_start_method(allow_none=True) not in (None, "fork"):
+    if start_method.for_workers() != "fork":
         from multiprocessing import resource_tracker
 
         resource_tracker.ensure_running()  # Starting it unblocks the signals.

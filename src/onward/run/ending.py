@@ -44,11 +44,11 @@ class Ending:
         self.state = RunState.OPEN
         self._parts, self._loop, self._evaluator = parts, loop, evaluator
         self._invocation, self._cleanup = invocation, cleanup
-        self._iterator: weakref.ref[Generator[Any, None, None]] | None = None
+        self._iterator: weakref.ref[Generator[Any]] | None = None
         self._program_exit = cleanup.enter_context(contextlib.closing(ProgramExit()))
         at_exit.register(self._at_exit)
 
-    def watch(self, iterator: Generator[Any, None, None]) -> None:
+    def watch(self, iterator: Generator[Any]) -> None:
         """If the script still holds this loop's iterator when the run ends, it is closed first."""
         self._iterator = weakref.ref(iterator)
 

@@ -74,10 +74,10 @@ class Epochs:
     def _is_catching_up(self) -> bool:
         return self._parts.resume.pending is not None
 
-    def numbers(self, request: LoopRequest) -> Generator[int, None, None]:
+    def numbers(self, request: LoopRequest) -> Generator[int]:
         return self._loop.iterate(request, self._train)
 
-    def lone_pass(self, loader: Loader | OwnLoader | range) -> Generator[Any, None, None]:
+    def lone_pass(self, loader: Loader | OwnLoader | range) -> Generator[Any]:
         """A pass outside `run.epochs` is a loop of one epoch."""
         epoch = self.numbers(LoopRequest(None, None, None, by_epochs=True))
         try:
@@ -86,7 +86,7 @@ class Epochs:
         finally:
             epoch.close()
 
-    def _train(self, feed: Feed) -> Generator[int, None, None]:
+    def _train(self, feed: Feed) -> Generator[int]:
         plain = self._context.plain_backward
         seeds = mesh.gather_over_data(self._context.scripts_seed.look())
         self._rank_in_seeds = "" if len(set(seeds)) == 1 else f"/{mesh.data_rank()}"
@@ -169,9 +169,7 @@ class Epochs:
             position.set_total(position.step)
             parts.attempt.record_total_steps(position.step)
 
-    def one_pass(
-        self, loader: Loader | OwnLoader | range, *, as_steps: bool
-    ) -> Generator[Any, None, None]:
+    def one_pass(self, loader: Loader | OwnLoader | range, *, as_steps: bool) -> Generator[Any]:
         """Yield each `Step` or, without `as_steps`, each batch's number and the batch."""
         if self._pass is not None:
             raise OnwardError(
@@ -292,7 +290,7 @@ class Epochs:
             self._is_resumable = False
             self._context.findings.notice("pass", "between", _BETWEEN.format(found[0]), stops=False)
 
-    def _steps_of(self, feed: Feed, *, as_steps: bool) -> Generator[Any, None, None]:
+    def _steps_of(self, feed: Feed, *, as_steps: bool) -> Generator[Any]:
         context, loop, start = self._context, self._loop, feed.plan.start
         guard = BackwardGuard(context, feed) if as_steps else None
         if context.plain_backward is not None:

@@ -101,7 +101,7 @@ class Evaluation:
             return samples // ranks  # Some of torchmetrics crashes on a rank with no batch.
         return size
 
-    def _batches(self) -> Generator[Any, None, None]:
+    def _batches(self) -> Generator[Any]:
         context, reader, size = self._context, reader_of(self._loader), self._batch_size()
         device = context.accelerator
         progress = Progress(self._name, 0, -(-reader.samples // size) or None)

@@ -95,7 +95,7 @@ class Feed:
         # Such a batch follows from its indices, so it needs no digest of its own in every step.
         # That needs all steps between two sync points to have one feed, which epochs do not give.
         self.is_from_arrays = bool(reader and not reader.users_objects and not plan.epochs)
-        self._batches: Generator[Any, None, None] | None = None  # None until a batch is needed.
+        self._batches: Generator[Any] | None = None  # None until a batch is needed.
         self._next = first, 0  # The step and the local micro-batch that `_batches` gives next.
         self._openings = 0
         self._sample_digests: dict[int, int] = {}  # Of the steps that have been asked for.
@@ -204,7 +204,7 @@ class Feed:
         assert self.reader is not None
         return [self.reader.gather(self._indices(index)[cut]) for _, cut in self.layout(index).cuts]
 
-    def _open(self, index: int, skip: int) -> Generator[Any, None, None]:
+    def _open(self, index: int, skip: int) -> Generator[Any]:
         """The micro-batches from step `index` on, without the first `skip`."""
         self._close_batches()
         self._openings += 1
@@ -220,7 +220,7 @@ class Feed:
         while steps:
             block = [self._indices(steps.start)] if self._has_own_order else self._order(steps)
             cuts = self.layouts.of_size(len(block[0])).cuts
-            self._sample_digests.update(zip(steps, map(_hash, block), strict=False))  # type: ignore[arg-type]
+            self._sample_digests.update(zip(steps, map(_hash, block), strict=False))
             yield [
                 (indices[cut], f"load/{step}/{number}")
                 for step, indices in zip(steps, block, strict=False)

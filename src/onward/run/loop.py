@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import Any
 
 from onward import object_graph
 from onward.data.mix import parts_of
@@ -21,8 +21,6 @@ from onward.run.parts import Parts
 from onward.run.plain_step import PlainStep
 from onward.run.plan import LoopRequest
 from onward.run.step import Step
-
-Item = TypeVar("Item")
 
 COLLECTED = (
     "The steps of `run.steps` are being collected, as by `list`. A step counts as finished once "
@@ -75,12 +73,12 @@ class Loop:
         if isinstance(self.state, Interrupted):
             raise self.state.error
 
-    def steps(self, request: LoopRequest) -> Generator[Step, None, None]:
+    def steps(self, request: LoopRequest) -> Generator[Step]:
         return self.iterate(request, self._train)
 
-    def iterate(
-        self, request: LoopRequest, train: Callable[[Feed], Generator[Item, None, None]]
-    ) -> Generator[Item, None, None]:
+    def iterate[Item](
+        self, request: LoopRequest, train: Callable[[Feed], Generator[Item]]
+    ) -> Generator[Item]:
         """Enter a loop, and yield what `train` does if it has steps to take."""
         self.raise_if_interrupted()
         if isinstance(self.state, CutShort):
@@ -118,7 +116,7 @@ class Loop:
             object_graph.reference(None if type(x) in (tuple, list, dict) else x) for x in datasets
         ]
 
-    def _train(self, feed: Feed) -> Generator[Step, None, None]:
+    def _train(self, feed: Feed) -> Generator[Step]:
         context, position, probe = self._context, self._position, self._parts.probe
         guard, checker = BackwardGuard(context, feed), self._checker
         first_steps: list[weakref.ref[Step]] = []

@@ -90,7 +90,7 @@ class OwnFeed(Feed):
     def has(self, index: int) -> bool:
         return self._listing.has(_number(self.plan, self._skips, index))
 
-    def _open(self, index: int, skip: int) -> Generator[Any, None, None]:
+    def _open(self, index: int, skip: int) -> Generator[Any]:
         self._close_batches()
         listing, rank = self._listing, mesh.data_rank()
 
@@ -136,7 +136,7 @@ class OwnStreamFeed(Feed):
         super().__init__(context, None, plan, plan.start, skips=skips)
         self.may_reread = False
         self._own, self._moment, self._states = own, moment, states
-        self._stream: Generator[Any, None, None] | None = None
+        self._stream: Generator[Any] | None = None
         self._ahead: tuple[int, Any] = -1, None  # A step, and its batch and the dataset's state.
 
     def has(self, index: int) -> bool:

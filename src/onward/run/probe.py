@@ -60,7 +60,9 @@ class Probe:
         if index == self._request.describe and self._request.debug:
             import pdb
 
-            pdb.Pdb(nosigint=True, skip=["onward.*"]).set_trace(user_code.frames()[0])
+            debugger = pdb.Pdb(nosigint=True, skip=["onward.*", "bdb"])
+            debugger.set_trace(user_code.frames()[0])
+            debugger.set_step()  # Or it would stop before the `for` has assigned the new step.
 
     def after(self, index: int, feed: Feed) -> None:
         if index != self._request.describe:

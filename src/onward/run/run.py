@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from onward import backends
 from onward.checkpoints.retention import Lifetime
@@ -26,16 +26,13 @@ from onward.run.plan import epochs_request, loop_request
 from onward.run.resume import Mode
 from onward.run.step import Step
 
-Model = TypeVar("Model")
-Item = TypeVar("Item")
 
-
-class _Iterable(Generic[Item]):
+class _Iterable[Item]:
     """Gives a `for` a generator that nothing else holds, so that `break` closes it at once."""
 
-    def __init__(self, begin: Callable[[], Generator[Item, None, None]]) -> None:
+    def __init__(self, begin: Callable[[], Generator[Item]]) -> None:
         self._begin = begin
-        self._begun: Generator[Item, None, None] | None = None
+        self._begun: Generator[Item] | None = None
         self._is_iterated = False
 
     def __iter__(self) -> Iterator[Item]:
@@ -56,7 +53,7 @@ class _Iterable(Generic[Item]):
 class _Pass(_Iterable[Any]):
     """It has the length of its loader, on a resume too."""
 
-    def __init__(self, begin: Callable[[], Generator[Any, None, None]], loader: Any) -> None:
+    def __init__(self, begin: Callable[[], Generator[Any]], loader: Any) -> None:
         super().__init__(begin)
         self._loader = loader
 
@@ -147,7 +144,7 @@ class Run:
         is_in_use = bool(self._track_calls or self._parts.context.position.loops_entered)
         return self._parts.meshing.declare(axes, data, is_in_use=is_in_use)
 
-    def parallel(self, model: Model, *, sync: bool = True) -> Model:
+    def parallel[Model](self, model: Model, *, sync: bool = True) -> Model:
         """Move a model to the device, give all ranks rank 0's weights, and sync its gradients.
 
         Args:
@@ -241,7 +238,7 @@ class Run:
         request = loop_request(loader, steps, epochs)
         return _Iterable(lambda: self._begin(self._loop.steps(request)))
 
-    def _begin(self, loop: Generator[Item, None, None]) -> Generator[Item, None, None]:
+    def _begin[Item](self, loop: Generator[Item]) -> Generator[Item]:
         self._evaluator.end_workers()
         self._ending.watch(loop)
         return loop

@@ -27,11 +27,11 @@ class StreamFeed(Feed):
     def step_back(self) -> bool:
         return self._stream.step_back()
 
-    def _open(self, index: int, skip: int) -> Generator[Any, None, None]:
+    def _open(self, index: int, skip: int) -> Generator[Any]:
         self._close_batches()
         return self._read(range(index, max(self.plan.total, index + 1)))
 
-    def _read(self, steps: range) -> Generator[Any, None, None]:
+    def _read(self, steps: range) -> Generator[Any]:
         assert self.reader is not None
         bars: list[Progress] = []
         watchdog = self._context.watchdog
@@ -78,11 +78,11 @@ class ShardFeed(Feed):
                 place.step_back()
         return can
 
-    def _open(self, index: int, skip: int) -> Generator[Any, None, None]:
+    def _open(self, index: int, skip: int) -> Generator[Any]:
         self._close_batches()
         return self._micro_batches(range(index, max(self.plan.total, index + 1)), skip)
 
-    def _micro_batches(self, steps: range, skip: int) -> Generator[Any, None, None]:
+    def _micro_batches(self, steps: range, skip: int) -> Generator[Any]:
         for step in steps:
             if self._latest is None or self._latest[0] != step:
                 reader = self._steps = self._steps or self._reader_of(steps)

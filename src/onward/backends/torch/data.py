@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import multiprocessing
-import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, _utils
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from onward import start_method
 from onward.backends.protocol import LoaderParts
 
 _OPTIONS = ("prefetch_factor", "timeout", "multiprocessing_context")
@@ -53,6 +52,7 @@ def _setup_like(loader: Any, setup: Callable[[int], None]) -> Callable[[int], No
 def iterate(loader: Any, setup: Callable[[int], None]) -> tuple[Iterator[Any], Callable[[], None]]:
     fresh = copy.copy(loader)
     vars(fresh).update(persistent_workers=False, worker_init_fn=_setup_like(loader, setup))
+    fresh.multiprocessing_context = loader.multiprocessing_context or start_method.for_workers()
     batches: Any = iter(fresh)
     return batches, batches._shutdown_workers
 
@@ -108,9 +108,7 @@ def workers(
     pin: bool,
     like: Any = None,
 ) -> tuple[Iterator[Any], Callable[[], None]]:
-    default = "fork" if sys.platform == "linux" else None
-    context = multiprocessing.get_start_method(allow_none=True) or default
-    options: dict[str, Any] = {"multiprocessing_context": context}
+    options: dict[str, Any] = {"multiprocessing_context": start_method.for_workers()}
     if like is not None:
         options |= {name: getattr(like, name) for name in _OPTIONS if getattr(like, name)}
         setup, pin = _setup_like(like, setup), like.pin_memory

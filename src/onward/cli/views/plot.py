@@ -92,7 +92,7 @@ def _ticks(ends: list[float], count: int) -> tuple[list[float], list[str]]:
     low, high = min(ends, default=0), max(ends, default=1)
     places = np.linspace(low, high, count).tolist()
     if (float(low).is_integer() and float(high).is_integer()) or high - low >= 100:
-        whole = sorted(set(map(round, places)))
+        whole: list[float] = sorted(set(map(round, places)))
         return whole, list(map(str, whole))
     return places, [f"{place:.3g}" for place in places]
 

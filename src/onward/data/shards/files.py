@@ -10,14 +10,12 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
 from onward import storage
 from onward.errors import OnwardError
-
-T = TypeVar("T")
 
 _RETRY_SECONDS = (0.1, 0.5, 2, 5, 15, 30, 60)
 _LOCAL_BUFFER, _REMOTE_BUFFER = 1 << 16, 1 << 21
@@ -45,7 +43,7 @@ class File(NamedTuple):
         return re.sub(r"(?<=://)[^/]*@", "", self.path).partition("?")[0]
 
 
-def _with_retries(what: str, call: Callable[[], T]) -> T:
+def _with_retries[T](what: str, call: Callable[[], T]) -> T:
     waits = iter(_RETRY_SECONDS)
     while True:
         try:
@@ -59,7 +57,7 @@ def _with_retries(what: str, call: Callable[[], T]) -> T:
             time.sleep(wait)
 
 
-def for_each(function: Callable[[Any], T], items: list[Any], *, remote: bool) -> list[T]:
+def for_each[T](function: Callable[[Any], T], items: list[Any], *, remote: bool) -> list[T]:
     """Requests to a remote store are made side by side."""
     if not remote:
         return list(map(function, items))

@@ -5,12 +5,11 @@ The frameworks' own workers take jobs in turn, and cannot be asked whether an an
 
 import multiprocessing
 import os
-import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from onward import backends
+from onward import backends, start_method
 from onward.data.shards.chunks import Answer, ChunkReader, Recipe, Request
 from onward.data.shards.lanes import Pass
 from onward.data.shards.parcel import Parcel
@@ -64,9 +63,7 @@ class Workers:
     def __init__(self, recipes: Sequence[Recipe], count: int) -> None:
         self.count = count
         self._readers = [] if count else list(map(ChunkReader, recipes))
-        default = "fork" if sys.platform == "linux" else None
-        method = multiprocessing.get_start_method(allow_none=True) or default
-        context = multiprocessing.get_context(method)
+        context = multiprocessing.get_context(start_method.for_workers())
         self._pools = [
             ProcessPoolExecutor(1, context, _set_up, (os.getpid(), number, recipes))
             for number in range(count)

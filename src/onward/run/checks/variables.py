@@ -2,10 +2,8 @@
 
 import dis
 import functools
-import inspect
 import itertools
 import re
-import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -30,7 +28,7 @@ def variables(frames: list[FrameType], members_of: Callable[[Any], Members]) -> 
 
     `members_of` says what to go on to from an object, each with the text to add to its name.
     """
-    namespaces = [*map(_locals, frames), *(frame.f_globals for frame in frames)]
+    namespaces = [*(dict(frame.f_locals) for frame in frames), *(x.f_globals for x in frames)]
     roots = {name: value for each in reversed(namespaces) for name, value in each.items()}
     level = [Variable(k, v) for k, v in roots.items() if not _is_shells(k) and not is_proxy(v)]
     found, opened = list(level), set(map(id, namespaces))
@@ -52,19 +50,6 @@ def variables(frames: list[FrameType], members_of: Callable[[Any], Members]) -> 
 @functools.lru_cache(maxsize=4096)
 def _is_shells(name: Hashable) -> bool:
     return bool(_SHELL_NAMES.fullmatch(str(name)))
-
-
-def _locals(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13, a function keeps the dict that it gives here, and all that is in it."""
-    snapshot = frame.f_locals
-    found = dict(snapshot)
-    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    is_unshared = sys.getrefcount(snapshot) <= 3 and frame.f_trace is None
-    if is_function and type(snapshot) is dict and is_unshared:
-        code = frame.f_code
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            snapshot.pop(name, None)
-    return found
 
 
 def members_of(value: Any) -> Members:
@@ -122,9 +107,9 @@ class LoopCode:
                 body += _instructions(function.__code__)  # type: ignore[union-attr]
         # Each `name.method(`, and whether it has arguments.
         self._calls = {
-            (name.argval, method.argval, after.opname not in ("PRECALL", "CALL"))
+            (name.argval, method.argval, after.opname != "CALL")
             for name, method, after in zip(body, body[1:], body[2:], strict=False)
-            if method.opname in ("LOAD_METHOD", "LOAD_ATTR") and isinstance(name.argval, str)
+            if method.opname == "LOAD_ATTR" and isinstance(name.argval, str)
         }
 
     def passes_to(self, name: str, *methods: str) -> bool:
