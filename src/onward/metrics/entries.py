@@ -57,6 +57,24 @@ class EntryBuffer:
 
     def add(self, mapping: Mapping[str, Any] | None, weight: Any, named: dict[str, Any]) -> None:
         """Take the arguments of one call of `log`."""
+        held = self._held(mapping, named)
+        if weight is None:
+            weight = self._weight
+        elif type(weight := self._hold(weight, "weight")) in values.PLAIN and (
+            type(weight) is str or not weight >= 0
+        ):
+            raise OnwardError(f"`weight` is {weight!r}. It must be a number, 0 or more.")
+        self._append(weight, held)
+
+    def add_sum(self, mapping: Mapping[str, Any] | None, named: dict[str, Any]) -> None:
+        """Take the arguments of one call of `log.sum`."""
+        held = self._held(mapping, named)
+        if str in map(type, held.values()):
+            name = next(name for name, value in held.items() if type(value) is str)
+            raise OnwardError(f"`{name}` is text, and `log.sum` adds up numbers. Use `log`.")
+        self._append(SUM, held)
+
+    def _held(self, mapping: Mapping[str, Any] | None, named: dict[str, Any]) -> dict[str, Any]:
         if mapping is not None:
             plain = type(mapping) is dict and mapping.keys() <= self._names
             named = {**(mapping if plain else _flattened(mapping, "")), **named}
@@ -72,27 +90,13 @@ class EntryBuffer:
             raise OnwardError(
                 "`step` is the count that each value is stored under. Choose another name."
             )
-        if weight is None:
-            weight = self._weight
-        elif type(weight := self._hold(weight, "weight")) in values.PLAIN and (
-            type(weight) is str or not weight >= 0
-        ):
-            raise OnwardError(f"`weight` is {weight!r}. It must be a number, 0 or more.")
+        return held
+
+    def _append(self, weight: Any, held: dict[str, Any]) -> None:
         if not self._muted:
             self._entries.append((self.current_step(), 0, self._micro_batch, weight, held))
         if self._score and not self._is_in_micro_batch and self._score[0] in held:
             self._score[1]()
-
-    def add_sum(self, mapping: Mapping[str, Any] | None, named: dict[str, Any]) -> None:
-        """Take the arguments of one call of `log.sum`."""
-        named = _flattened({} if mapping is None else mapping, "") | _flattened(named, "")
-        if texts := [name for name, value in named.items() if isinstance(value, str)]:
-            raise OnwardError(f"`{texts[0]}` is text, and `log.sum` adds up numbers. Use `log`.")
-        weight, self._weight = self._weight, SUM
-        try:
-            self.add(None, None, named)
-        finally:
-            self._weight = weight
 
     def _hold(self, value: Any, name: str) -> Any:
         held = values.hold(value, name)

@@ -60,9 +60,11 @@ class Probe:
         if index == self._request.describe and self._request.debug:
             import pdb
 
-            debugger = pdb.Pdb(nosigint=True, skip=["onward.*", "bdb"])
-            debugger.set_trace(user_code.frames()[0])
-            debugger.set_step()  # Or it would stop before the `for` has assigned the new step.
+            class AtNextLine(pdb.Pdb):
+                # At the next instruction, the `for` would not have assigned the new step yet.
+                set_stepinstr = pdb.Pdb.set_step
+
+            AtNextLine(nosigint=True, skip=["onward.*"]).set_trace(user_code.frames()[0])
 
     def after(self, index: int, feed: Feed) -> None:
         if index != self._request.describe:
