@@ -1,6 +1,5 @@
 """Times onward beside its peers and the floor: `make bench`, or `make bench ONLY="steps data"`."""
 
-import contextlib
 import importlib
 import os
 import subprocess
@@ -30,11 +29,9 @@ GROUPS = [
 
 def run_here(group, only):
     warnings.simplefilter("ignore")
-    module = importlib.import_module(f"bench_{group}")
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        for name, function in vars(module).items():
-            if name.startswith("time_") and only in name:
-                function()
+    for name, function in vars(importlib.import_module(f"bench_{group}")).items():
+        if name.startswith("time_") and only in name:
+            function()
 
 
 def main(wanted):
@@ -45,7 +42,9 @@ def main(wanted):
         launcher = ["-m", "onward", "run", "-n", ranks] if ranks else []
         words = [sys.executable, *launcher, Path(__file__).absolute(), "--here", each]
         hidden = {} if each.startswith("gpu") else {"CUDA_VISIBLE_DEVICES": ""}
-        subprocess.run(words, env={**os.environ, **hidden, "OMP_NUM_THREADS": "1"}, check=True)
+        environment = {**os.environ, **hidden, "OMP_NUM_THREADS": "1"}
+        with tempfile.TemporaryDirectory() as scratch:  # All ranks share it.
+            subprocess.run(words, env=environment, cwd=scratch, check=True)
 
 
 if __name__ == "__main__":

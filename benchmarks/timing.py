@@ -49,7 +49,7 @@ def _warm_up(contender):
         while not done.wait(0.005):
             seen.append(memory())
 
-    (watcher := threading.Thread(target=watch)).start()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
     result = _once(contender).result
     done.set(), watcher.join()
     return result, max(*seen, memory()) - seen[0]

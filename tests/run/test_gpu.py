@@ -4,10 +4,12 @@ import functools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import onward
+from onward.rundir import timing
 
 from processes import PATIENCE, SUPPORT, environment_with_gpus
 
@@ -150,12 +152,13 @@ ON_ONE_RANK = [
 )
 def test_a_crash_changes_no_bit_with_the_default_settings(work, ranks):
     unbroken = bits_of(on_gpu(work, "--dir=unbroken", ranks=ranks))
-    crashed = on_gpu(work, "--dir=run", ranks=ranks, KILL_AT="8")
+    crashed = on_gpu(work, "--dir=run", ranks=ranks, KILL_AT="7")
     assert crashed.returncode != 0
     resumed = on_gpu(work, "--dir=run", ranks=ranks)
     assert bits_of(resumed) == unbroken
     assert "repeated the last attempt bit for bit" in resumed.stderr, crashed.stderr
     assert "no deterministic kernel" not in resumed.stderr
+    assert timing.windows_in(Path("run", timing.name_of(2)).read_bytes())[-1].device_memory > 0
     assert onward.open_run("run").metrics == onward.open_run("unbroken").metrics
 
 

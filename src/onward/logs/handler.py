@@ -126,7 +126,8 @@ class Logs(logging.Handler):
         if _CONSOLE in destinations and shown_on is None and (serious or self._on_console):
             clock = time.strftime("%H:%M:%S", time.localtime(record.created))
             named = rank if self._is_distributed and (serious or self._rank) else ""
-            where = "" if record.name == "onward" else source
+            # A captured warning begins with its own place.
+            where = "" if record.name in ("onward", "py.warnings") else source
             line = self._scrub(f"{clock} {record.levelname} {named}{where}{text}\n")
             console.write(console.real(sys.stderr), line)
         in_main = _MAIN_FILE in destinations and (serious or self._rank == 0)

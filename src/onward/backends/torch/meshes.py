@@ -21,8 +21,10 @@ def device_mesh(axes: Mapping[str, int], device: torch.device) -> Any:
     from torch.distributed.tensor import _random
 
     mesh = dist.init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    # Earlier versions of torch have only the private name.
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     for each in mesh.get_all_groups():
-        dist.distributed_c10d._set_pg_timeout(group.PATIENCE, each)
+        set_timeout(group.PATIENCE, each)
     if device.type == "cuda" and _random._rng_tracker is None:
         # torch would make it at the first random operation of each attempt, and then give all ranks
         # the state of rank 0's generator.
