@@ -93,7 +93,16 @@ def timed(steps):
     return Timed(time.perf_counter() - began, last)
 
 
-def with_onward(make, dataset, size):
+def waits(steps):
+    """How often the loop waits for the device. Call it inside a run, which captures warnings."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        steps()
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def with_onward(make, dataset, size, measure=timed):
     with onward.start(dir="run", fresh=True, device="gpu" if REAL else "cpu") as run:
         optimizer = torch.optim.AdamW((model := run.parallel(make())).parameters(), 1e-4)
         run.track(model=model, optimizer=optimizer)
@@ -105,36 +114,27 @@ def with_onward(make, dataset, size):
                 loss = update(model, optimizer, step, step.backward, lambda x: run.log(loss=x))
             return loss
 
-        result = timed(loop)
+        result = measure(loop)
         list(steps)
     return result
 
 
-def with_fabric(make, dataset, size):
+def with_fabric(make, dataset, size, measure=timed):
     fabric = Fabric(accelerator=DEVICE, devices=1, loggers=CSVLogger("fabric"))
     model, optimizer = fabric.setup(model := make(), torch.optim.AdamW(model.parameters(), 1e-4))
     loader = fabric.setup_dataloaders(DataLoader(dataset, size, True, pin_memory=REAL))
     log = functools.partial(fabric.log, "loss")
-    return timed(lambda: update(model, optimizer, loader, fabric.backward, log))
+    return measure(lambda: update(model, optimizer, loader, fabric.backward, log))
 
 
-def bare(make, dataset, size, *, loading=True):
+def bare(make, dataset, size, measure=timed, *, loading=True):
     optimizer = torch.optim.AdamW((model := make().to(DEVICE)).parameters(), 1e-4)
     if loading:
         loader = DataLoader(dataset, size, True, pin_memory=REAL)
         batches = ([part.to(DEVICE, non_blocking=True) for part in batch] for batch in loader)
     else:
         batches = zip(*(part.to(DEVICE).split(size) for part in dataset.tensors), strict=True)
-    return timed(lambda: update(model, optimizer, batches))
-
-
-def waits(contender):
-    """Set-up and the last checkpoint included."""
-    with warnings.catch_warnings(record=True, action="always") as caught, quiet():
-        torch.cuda.set_sync_debug_mode("warn")
-        contender()
-        torch.cuda.set_sync_debug_mode("default")
-    return sum("synchroniz" in str(warning.message) for warning in caught)
+    return measure(lambda: update(model, optimizer, batches))
 
 
 def time_steps():
@@ -153,10 +153,10 @@ def time_steps():
             f"{WHERE}: a logged step of {name}", ours, peers, floor, same=same, per=STEPS, turns=3
         )
         if REAL:
-            theirs = "; ".join(f"{peer} {waits(loop)}" for peer, loop in peers.items())
-            print(
-                f"| Its waits for the device, in {STEPS} steps | {waits(ours)} | {theirs} | | | |"
-            )
+            with quiet():
+                own = ours(waits)
+                theirs = "; ".join(f"{peer} {loop(waits)}" for peer, loop in peers.items())
+            print(f"| Its waits for the device, in {STEPS} steps | {own} | {theirs} | | | |")
 
 
 def time_the_stall():
