@@ -211,6 +211,8 @@ def time_restoring():
 def time_steps_beside_a_write():
     model, x = make(*SHAPES["1 GiB"]), torch.rand(256, 256)
     with steps_by_hand({"model": model}, keep=1, checkpoint_every=10**9) as (run, steps):
+        with quiet():
+            next(steps)
 
         def stepping(save):
             if save:

@@ -1,6 +1,7 @@
 """Times onward beside its peers and the floor: `make bench`, or `make bench ONLY="steps data"`."""
 
 import importlib
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -29,6 +30,7 @@ GROUPS = [
 
 def run_here(group, only):
     warnings.simplefilter("ignore")
+    multiprocessing.set_start_method("fork")  # The peers' workers are slower with the default.
     for name, function in vars(importlib.import_module(f"bench_{group}")).items():
         if name.startswith("time_") and only in name:
             function()
