@@ -23,7 +23,7 @@ from timing import Timed, compare, quiet, quiet_run
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 import plans
 
-STEPS, BATCH, WIDTH, LENGTH = 8, 16, 128, 32
+STEPS, BATCH, WIDTH, LENGTH = 5, 16, 128, 32
 DATA = plans.tokens(1024, LENGTH)
 
 
@@ -45,7 +45,9 @@ def update(optimizer):
 
 
 def adam(model):
-    return torch.optim.AdamW(model.parameters(), 1e-4, foreach=False)
+    """One call for all is fastest on DTensors, and refuses a mix of those and plain tensors."""
+    is_uniform = len({type(parameter) for parameter in model.parameters()}) == 1
+    return torch.optim.AdamW(model.parameters(), 1e-4, foreach=is_uniform)
 
 
 def side_by_side(title, run, ours, theirs):
@@ -53,7 +55,7 @@ def side_by_side(title, run, ours, theirs):
         f"A step on 4 ranks: {title}",
         functools.partial(median_step, ours),
         {"plain torch": functools.partial(median_step, theirs)},
-        turns=11,
+        turns=41,
         show=dist.is_main(),
     )
     run.stop()

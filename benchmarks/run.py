@@ -31,7 +31,7 @@ GROUPS = [
 def run_here(group, only):
     warnings.simplefilter("ignore")
     multiprocessing.set_start_method("fork")  # The peers' workers are slower with the default.
-    for name, function in vars(importlib.import_module(f"bench_{group}")).items():
+    for name, function in list(vars(importlib.import_module(f"bench_{group}")).items()):
         if name.startswith("time_") and only in name:
             function()
 
