@@ -1,5 +1,6 @@
 """Going from an object to the objects that it holds, without running any of their code."""
 
+import builtins
 import collections
 import contextlib
 import functools
@@ -7,16 +8,17 @@ import itertools
 import logging
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from onward import user_code
 
 PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes))
+FROZEN_DICT: Any = getattr(builtins, "frozendict", dict)  # It came with Python 3.15.
+CONTAINERS = (dict, FROZEN_DICT, list, tuple)
 
 _OPAQUE = (type, ModuleType, logging.Logger)
-_CONTAINERS = (dict, list, tuple)
 _MOST_ITEMS = 1000  # Of one container.
 _MOST_RECORDS = 64  # A longer container of plain values or of other containers is data.
 _MOST_OBJECTS = 4000
@@ -26,7 +28,7 @@ _MOST_OBJECTS = 4000
 def _file_of(kind: type) -> str:
     module = sys.modules.get(kind.__module__)
     default = "<stdin>" if kind.__module__ == "__main__" else "<frozen>"
-    return attributes(module).get("__file__") or default
+    return _dict_of(module).get("__file__") or default
 
 
 def is_users(obj: Any) -> bool:
@@ -38,8 +40,49 @@ def is_onwards(obj: Any) -> bool:
     return user_code.is_onward(_file_of(type(obj)))  # type: ignore[arg-type]
 
 
-def attributes(obj: Any) -> dict[str, Any]:
-    """The object's own `__dict__`, or an empty dict. This does not call `__getattr__`."""
+def attributes(obj: Any) -> MutableMapping[str, Any]:
+    """The object's own attributes, to read or to set. This does not call `__getattr__`.
+
+    The slots of a library's class are left out, since many are caches, as a `Path`'s are.
+    """
+    return Attributes(obj) if _slots_of(type(obj)) and is_users(obj) else _dict_of(obj)  # type: ignore[arg-type]
+
+
+class Attributes(MutableMapping[str, Any]):
+    """A live view of an object's slots and its `__dict__`. It can set those of a frozen class."""
+
+    def __init__(self, obj: Any) -> None:
+        self._obj, self._dict = obj, _dict_of(obj)
+        self._slots = _slots_of(type(obj))  # type: ignore[arg-type]
+
+    def __getitem__(self, name: str) -> Any:
+        with contextlib.suppress(KeyError, AttributeError):  # It is no slot, or an empty one.
+            return self._slots[name].__get__(self._obj)
+        return self._dict[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self._slots:
+            self._slots[name].__set__(self._obj, value)
+        else:
+            self._dict[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._obj, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*(name for name in self._slots if name in self), *self._dict])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> dict[str, MemberDescriptorType]:
+    bases = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return {k: v for base in bases for k, v in base.items() if type(v) is MemberDescriptorType}
+
+
+def _dict_of(obj: Any) -> dict[str, Any]:
     try:
         found = object.__getattribute__(obj, "__dict__")
     except AttributeError:
@@ -73,14 +116,15 @@ def reference(obj: Any) -> Callable[[], Any]:
 
 def items(container: Any) -> list[tuple[Any, Any]]:
     """The keys and members of a dict, a list or a tuple. Of a long list of records, none."""
-    if is_a(container, dict):
-        pairs: Iterator[tuple[Any, Any]] = iter(dict.items(container))
+    if is_a(container, (dict, FROZEN_DICT)):
+        base = dict if is_a(container, dict) else FROZEN_DICT
+        pairs: Iterator[tuple[Any, Any]] = iter(base.items(container))
     else:
         pairs = enumerate((list if is_a(container, list) else tuple).__iter__(container))
     found = list(itertools.islice(pairs, _MOST_RECORDS + 1))
     if len(found) <= _MOST_RECORDS:
         return found
-    if type(found[0][1]) in PLAIN or is_a(found[0][1], _CONTAINERS):
+    if type(found[0][1]) in PLAIN or is_a(found[0][1], CONTAINERS):
         return []
     return found + list(itertools.islice(pairs, _MOST_ITEMS - len(found)))
 
@@ -102,7 +146,7 @@ def _globals_read_by(code: CodeType, namespace: dict[str, Any]) -> Iterator[Any]
 
 
 def _held_by(obj: Any) -> Iterable[Any]:
-    if is_a(obj, _CONTAINERS):
+    if is_a(obj, CONTAINERS):
         return [item for _, item in items(obj)]
     if is_a(obj, FunctionType):
         if user_code.is_library(obj.__code__.co_filename):

@@ -39,6 +39,12 @@ def is_interactive() -> bool:
     return hasattr(sys, "ps1") or get_shell() is not None
 
 
+def is_imported_by_worker() -> bool:
+    """Whether a process that was not forked is running the script's top level to import it."""
+    names = ((each.f_globals.get("__name__"), each.f_code.co_name) for each in frames())
+    return ("__mp_main__", "<module>") in names
+
+
 def project_root() -> Path:
     """The script's folder, or the working folder if the user has no script."""
     main = script()

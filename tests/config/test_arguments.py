@@ -364,3 +364,22 @@ def test_a_key_that_was_added_again_can_be_removed_again():
     for words in (["--dir=run", "~a"], ["--resume=run", "+a=2"], ["--resume=run", "~a"]):
         onward.start(config := parse_args({"a": 1}, words)).close()
     assert config == parse_args({"a": 1}, words) == {}
+
+
+type Switch = bool
+
+
+@pytest.mark.parametrize("words", [["augment=yes"], ["--augment"]])
+def test_a_field_whose_type_is_an_alias_is_read_by_that_type(words):
+    options = dataclasses.make_dataclass("Options", [("augment", Switch, False)])
+    assert onward.parse_args(options, words).augment is True
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("Unknown | None", "'Unknown' is not defined.*TYPE_CHECKING"), (list | set, "cannot hold")],
+)
+def test_a_field_whose_type_cannot_be_checked_is_refused_with_the_cause(kind, expected):
+    options = dataclasses.make_dataclass("Options", [("odd", kind, None)])
+    with pytest.raises(onward.ConfigError, match=expected):
+        onward.parse_args(options, [])

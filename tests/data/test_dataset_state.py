@@ -84,8 +84,11 @@ def test_a_write_into_an_array_that_workers_would_miss_is_refused(kit):
         train(2)
 
 
-def test_a_plain_pass_sees_a_change_since_the_last_one(kit):
+@pytest.mark.parametrize("slot", ["__dict__", "size"])
+def test_a_plain_pass_sees_a_change_since_the_last_one(kit, slot):
     class Sized:
+        __slots__ = (slot,)
+
         def __len__(self):
             return 2
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import shutil
 import sys
+import time
 
 import pytest
 import tqdm
@@ -402,3 +403,15 @@ def test_the_score_of_a_model_that_no_checkpoint_has_marks_none_as_the_best(torc
         with run.evaluate("test", Loader([0], 1)) as evaluation:
             evaluation.log(score=1)
     assert onward.open_run("run").journal()["best"] is None
+
+
+def test_a_pause_names_the_step_whose_checkpoint_is_still_being_written(monkeypatch):
+    from onward.checkpoints.writer import CheckpointWriter
+
+    write = CheckpointWriter._write
+    monkeypatch.setattr(CheckpointWriter, "_write", lambda *job: (time.sleep(0.2), write(*job)))
+    with contextlib.suppress(SystemExit), onward.start(dir="run", checkpoint_every=2) as run:  # noqa: SIM117
+        with contextlib.suppress(ZeroDivisionError):
+            for step in run.steps(steps=9):
+                run.log(share=1 / (4 - step.index))
+    assert "Paused at step 4" in (run.dir / "log.txt").read_text()

@@ -45,7 +45,10 @@ def current() -> Backend | None:
     found = imported()
     if len(found) > 1:
         return named(next(name for name in list(sys.modules) if name in FRAMEWORKS))
-    return found[0] if found else None
+    if found:
+        return found[0]
+    pending = getattr(sys, "lazy_modules", ())  # Python 3.15's `lazy import`.
+    return next((named(name) for name in FRAMEWORKS if name in pending and installed(name)), None)
 
 
 def tensors_named(name: str) -> Tensors:

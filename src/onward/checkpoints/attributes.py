@@ -13,7 +13,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from types import MemberDescriptorType, ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -55,14 +55,7 @@ def _is_plain_class(kind: type) -> bool:
 
 
 def attributes_of(obj: Any) -> dict[str, Any]:
-    slots = (
-        name
-        for base in type(obj).__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if type(member) is MemberDescriptorType and hasattr(obj, name)
-    )
-    return {**{name: getattr(obj, name) for name in slots}, **object_graph.attributes(obj)}
+    return dict(object_graph.Attributes(obj))
 
 
 def name_if_kept(value: Any) -> str | None:
@@ -120,10 +113,7 @@ def made(saved: dict[str, Any], items: list[Any] | None, name: str) -> Any:
 
 def set_attributes(obj: Any, values: dict[str, Any]) -> None:
     """Give the object exactly these attributes, even if its class is frozen."""
-    for name in attributes_of(obj).keys() - values.keys():
-        object.__delattr__(obj, name)
-    for name, value in values.items():
-        if type(inspect.getattr_static(type(obj), name, None)) is MemberDescriptorType:
-            object.__setattr__(obj, name, value)
-        else:
-            object_graph.attributes(obj)[name] = value
+    attributes = object_graph.Attributes(obj)
+    for name in attributes.keys() - values.keys():
+        del attributes[name]
+    attributes.update(values)

@@ -7,6 +7,7 @@ key. It is the counterpart of `hyperparameters.py` for dicts and plain objects.
 
 import logging
 import re
+from collections.abc import MutableMapping
 from typing import Any
 
 from onward import object_graph
@@ -20,7 +21,7 @@ Numbers = dict[str, int | float]
 _RATE = re.compile(r"(^|_)(lr|learning_rate)$")
 
 
-def _entries(obj: Any) -> dict[Any, Any]:
+def _entries(obj: Any) -> MutableMapping[Any, Any]:
     if isinstance(obj, dict):
         return obj
     return object_graph.attributes(obj) if is_plain_object(obj) else {}

@@ -27,6 +27,7 @@ from onward.checkpoints.kinds import (
 from onward.checkpoints.stages import Saved
 from onward.checkpoints.tree import Inner
 from onward.errors import CheckpointError, OnwardError, listed
+from onward.object_graph import FROZEN_DICT
 
 logger = logging.getLogger("onward")
 
@@ -109,6 +110,9 @@ class Restore:
             return self._tensor(live, saved, ops)
         if isinstance(saved, dict):
             return self._dict(live, saved, name)
+        if type(saved) is FROZEN_DICT:
+            members = dict(live) if type(live) is FROZEN_DICT else None
+            return FROZEN_DICT(self._dict(members, dict(saved), name))
         if type(saved) in (list, tuple):
             return self._sequence(live, saved, name)
         if isinstance(saved, collections.deque):

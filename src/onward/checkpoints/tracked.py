@@ -25,7 +25,7 @@ from onward.checkpoints.tensor_file import LONGEST_TREE, TensorFile, as_json, ha
 from onward.checkpoints.tree import MAX_DEPTH, Flat, Inner, Unreadable, flatten, leaves
 from onward.dist import mesh, spread, world
 from onward.errors import CheckpointError, OnwardError
-from onward.object_graph import PLAIN
+from onward.object_graph import FROZEN_DICT, PLAIN
 
 logger = logging.getLogger("onward")
 
@@ -43,7 +43,7 @@ class Tracked:
         """
         has_state = state_access(obj) or backends.tensors_of(obj)
         if not (has_state or isinstance(obj, _MUTABLE_CONTAINERS) or is_plain_object(obj)):
-            is_value = type(obj) in PLAIN or isinstance(obj, tuple)
+            is_value = type(obj) in PLAIN or isinstance(obj, (tuple, FROZEN_DICT))
             advice = "Put it in a dict, and track that dict." if is_value else NATIVE_ADVICE
             raise CheckpointError(
                 f"`{name}` is a {type(obj).__name__}, which cannot be restored in place. {advice}"

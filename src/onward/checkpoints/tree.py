@@ -18,6 +18,7 @@ import numpy as np
 from onward import active_run, backends
 from onward.checkpoints.attributes import NATIVE_ADVICE
 from onward.errors import CheckpointError
+from onward.object_graph import FROZEN_DICT
 
 MAX_DEPTH = 100
 
@@ -28,6 +29,7 @@ _MAPPINGS: dict[str, Any] = {
     "dict": dict,
     "ordered": collections.OrderedDict,
     "counter": collections.Counter,
+    "frozen": FROZEN_DICT,
 }
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 

@@ -300,5 +300,6 @@ class CheckpointWriter:
         self._abandoned.set()
         if self._thread is not None:
             self._thread.join(seconds)
-        if self._failure is not None:
-            logger.error("%s", self._failure)
+        if (failure := self._failure) is not None:
+            self._failure = None
+            logger.error("%s", failure)

@@ -2,8 +2,8 @@
 
 import functools
 import importlib
+import types
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 
 from onward.config.frozen import is_list, path_of
@@ -100,9 +100,9 @@ def _find(name: Any, namespaces: list[Any], where: str) -> Any:
     first, *rest = name.split(".")
     for namespace in namespaces:
         if isinstance(namespace, Mapping) and name in namespace:
-            return namespace[name]
+            return _resolved(namespace[name])
         found = (
-            namespace.get(first, _ABSENT)
+            _resolved(namespace.get(first, _ABSENT))
             if isinstance(namespace, Mapping)
             else _member(namespace, first)
         )
@@ -131,10 +131,15 @@ def _find(name: Any, namespaces: list[Any], where: str) -> Any:
     return found
 
 
+def _resolved(value: Any) -> Any:
+    """`globals()` holds a placeholder for what Python 3.15's `lazy import` has not imported yet."""
+    return value.resolve() if type(value) is getattr(types, "LazyImportType", None) else value
+
+
 def _member(owner: Any, name: str) -> Any:
     """Return an attribute of `owner`, or a submodule that has not been imported yet."""
     found = getattr(owner, name, _ABSENT)
-    if found is _ABSENT and isinstance(owner, ModuleType) and hasattr(owner, "__path__"):
+    if found is _ABSENT and isinstance(owner, types.ModuleType) and hasattr(owner, "__path__"):
         return _import(f"{owner.__name__}.{name}")
     return found
 

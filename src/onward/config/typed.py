@@ -29,7 +29,7 @@ from onward.errors import ConfigError, listed, nearest
 def defaults_of(default: Any) -> Section:
     """The values of a dataclass or of an instance. A field without a default is `???`."""
     kind = default if isinstance(default, type) else type(default)
-    hints, section = typing.get_type_hints(kind), Section()
+    hints, section = _hints(kind), Section()
     for field in _fields(kind).values():
         if default is not kind:
             value = getattr(default, field.name)
@@ -97,6 +97,12 @@ def instantiate(kind: type, tree: Section) -> Any:
         where = f"`{'.'.join(words)}`: " if words else ""
         way = " Put it in quotes." if problem.startswith("Expected `str") else ""
         raise ConfigError(f"{origin}: {where}{problem}.{way}") from None
+    except TypeError as error:
+        if "supported" not in str(error):  # It comes from the class's own `__post_init__`.
+            raise
+        raise ConfigError(
+            f"A field of {kind.__name__} has a type that a config cannot hold: {error}."
+        ) from None
 
 
 def _custom(kind: type, value: Any) -> Any:
@@ -113,8 +119,20 @@ def _fields(kind: type) -> dict[str, "dataclasses.Field[Any]"]:
     return {field.name: field for field in dataclasses.fields(kind) if field.init}
 
 
+def _hints(kind: type) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(kind)
+    except NameError as error:
+        raise ConfigError(
+            f"The types of {kind.__name__}'s fields cannot be checked: {error}. Import or define "
+            "that name at the top level of the module, and outside `if TYPE_CHECKING:`."
+        ) from None
+
+
 def _options(hint: Any) -> list[Any]:
     """List the types that a hint allows: `int | None` gives `int` and `NoneType`."""
+    if isinstance(hint, typing.TypeAliasType):
+        return _options(hint.__value__)
     generic = typing.get_origin(hint)
     if generic in (typing.Union, types.UnionType):
         return [option for part in typing.get_args(hint) for option in _options(part)]
@@ -130,7 +148,7 @@ def _member(options: list[Any], key: Any, path: KeyPath, origin: Origin) -> Any:
                     f"{origin}: `{dotted((*path, key))}` is not a field of {kind.__name__}."
                     f"{nearest(key, _fields(kind))}"
                 )
-            return typing.get_type_hints(kind)[key]
+            return _hints(kind)[key]
         if arguments := [part for part in typing.get_args(kind) if part is not ...]:
             by_position = typing.get_origin(kind) is tuple and isinstance(key, int)
             return arguments[min(key, len(arguments) - 1) if by_position else -1]

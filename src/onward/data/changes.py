@@ -26,7 +26,7 @@ class DatasetWatch:
         holders = [x if type(x) in (dict, list) else object_graph.attributes(x) for x in objects]
         self._sized = holders[:_MOST_HOLDERS]
         short = [each for each in self._sized if len(each) <= _MOST_ITEMS]
-        self._views = [each.values() if type(each) is dict else each for each in short]
+        self._views = [each if isinstance(each, list) else each.values() for each in short]
         self.reset()
 
     def _read(self) -> tuple[list[int], list[Any]]:

@@ -37,6 +37,7 @@ def outcome_of(
         if not error.agreed:
             context.watchdog.announce_failure(error.reason, launcher.PAUSED)
         if world.is_main():
+            writer.abandon()  # A write that is under way decides which step is saved.
             step, advice = _saved_step(writer), _how_to_continue(context, attempt)
             logger.warning("Paused at step %d (%s). %s", step, error.reason, advice)
         return Outcome("paused", error.reason, error.agreed)

@@ -109,6 +109,12 @@ def start(config: Any = None, **settings: Unpack[StartSettings]) -> Run:
 
 
 def _start(config: Any, keywords: StartSettings, cleanup: contextlib.ExitStack) -> Run:
+    if user_code.is_imported_by_worker():
+        raise OnwardError(
+            "A worker process has imported the script, and would start the run a second time. Put "
+            'the script\'s work under `if __name__ == "__main__":`. Since Python 3.14, a '
+            "`DataLoader` with workers needs that on Linux too, if the script iterates it itself."
+        )
     started, invocation, tree = time.monotonic(), hand_to_run(config), plain_tree(config)
     take_origins(tree, invocation.tree)
     settings = combine_settings(keywords, tree.get("onward", invocation.section), invocation.flags)

@@ -1,6 +1,8 @@
 """State that nothing tracks is refused in the first steps, and a correct script never is."""
 
+import builtins
 import copy
+import dataclasses
 import itertools
 import random
 import time
@@ -113,6 +115,31 @@ def a_generator_in_a_layer(kit, run):
         model.rng.random()
 
 
+def a_generator_of_torch(kit, run):
+    if not kit.is_torch:
+        pytest.skip("Paddle has no generator objects")
+    noise = kit.lib.Generator()
+    kit.lib.rand(1, generator=noise)  # The first draw changes all of its state, and later ones not.
+    for _ in run.steps(steps=6):
+        kit.lib.rand(2, generator=noise)
+
+
+def a_generator_in_a_slot(kit, run):
+    @dataclasses.dataclass(slots=True)
+    class Trainer:
+        rng: random.Random
+
+    trainer = Trainer(random.Random(0))
+    for _ in run.steps(steps=6):
+        trainer.rng.random()
+
+
+def a_generator_in_a_frozen_dict(kit, run):
+    parts = getattr(builtins, "frozendict", dict)(rng=random.Random(0))
+    for _ in run.steps(steps=6):
+        parts["rng"].random()
+
+
 def our_loader(kit, run):
     extra = Loader(toys.arrays(), 2)
     batches = onward.cycle(extra)
@@ -202,6 +229,9 @@ def a_rebound_tensor(kit, run):
         (a_lone_parameter, "`scale` is a parameter"),
         (a_generator_in_a_closure, "`draw.rng` is a random generator"),
         (a_generator_in_a_layer, "`model.rng` is a random generator"),
+        (a_generator_of_torch, "`noise` is a random generator"),
+        (a_generator_in_a_slot, "`trainer.rng` is a random generator"),
+        (a_generator_in_a_frozen_dict, r"`parts\['rng'\]` is a random generator"),
         (our_loader, "`extra` is a loader"),
         (a_loader_without_a_name, r"`batches` is a loader.*run.track\(batches=batches\)"),
         (a_loader_of_the_scripts, "`tokens` is a loader.*Give it `state_dict`"),

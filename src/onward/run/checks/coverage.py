@@ -68,7 +68,7 @@ class Coverage:
             self.add_whole([obj])
         elif backends.tensors_of(obj):
             self._tensors.append(obj)
-        elif is_a(obj, dict | list | tuple) or is_plain_object(obj):
+        elif is_a(obj, object_graph.CONTAINERS) or is_plain_object(obj):
             for _, item in object_graph.items(attributes_of(obj) if is_plain_object(obj) else obj):
                 self._add(item)
 

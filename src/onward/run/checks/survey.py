@@ -15,6 +15,7 @@ import numpy as np
 
 from onward import backends, object_graph, user_code
 from onward.checkpoints.kinds import state_access, weights_of
+from onward.checkpoints.tree import flatten
 from onward.data import own_generators
 from onward.data.loader import Loader, has_position, reader_of
 from onward.data.stream import Stream
@@ -219,7 +220,7 @@ class Survey:
             return sampling.tree_digest(access.get()["state"])  # Its rate may be a function.
         if self._is_derived(name, kind, value):
             return None
-        return sampling.tree_digest(access.get())
+        return (_all_of if kind == "generator" else sampling.tree_digest)(access.get())
 
     def _is_derived(self, name: str, kind: str, value: Any) -> bool:
         """Whether the loop itself sets the object's position, as in `scheduler.step(epoch)`."""
@@ -256,6 +257,12 @@ class Survey:
         if any(map(_is_the_runs_loop, held)):  # Its wrappers count steps.
             return tuple(map(_position, held))
         return tuple(_position(each) or _numbers_in(each) for each in held)
+
+
+def _all_of(state: Any) -> Hashable:
+    """A draw may change only a few bytes of a generator's state, which a sample would miss."""
+    tree, tensors = flatten(state, "generator", [])
+    return repr(tree), *map(sampling.whole_digest, tensors.values())
 
 
 def _is_meter_object(value: Any) -> bool:

@@ -4,7 +4,7 @@ import dis
 import functools
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ def _is_shells(name: Hashable) -> bool:
 
 def members_of(value: Any) -> Members:
     """The items of a container, and the attributes of what the user has written."""
-    if is_a(value, (dict, list, tuple)):
+    if is_a(value, object_graph.CONTAINERS):
         pairs = object_graph.items(value)
         return [(f"[{key!r}]", item) for key, item in pairs if type(key) in PLAIN]
     if is_a(value, FunctionType):
@@ -72,7 +72,7 @@ def members_of(value: Any) -> Members:
     return _dotted(attributes) if is_namespace or object_graph.is_users(value) else ()
 
 
-def _dotted(attributes: dict[str, Any]) -> Members:
+def _dotted(attributes: Mapping[str, Any]) -> Members:
     return [(f".{name}", value) for name, value in attributes.items() if name[:2] != "__"]
 
 
