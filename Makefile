@@ -19,7 +19,7 @@ OLD_TOOLS := aiobotocore==2.15.2 boto3==1.35.36 moto==5.0.18 datasets==3.1.0 pan
 	scikit-learn==1.5.2 scipy==1.14.1
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test oldest bench bench-paddle chaos scripts reference
+.PHONY: demo test lint test-paddle oldest bench bench-paddle chaos scripts reference
 .PRECIOUS: .venv-%/ready
 
 demo: .venv-demo/ready
@@ -28,14 +28,18 @@ demo: .venv-demo/ready
 	cd demo && ../.venv-demo/bin/python train.py
 
 test:
-	$(MAKE) -j 2 .venv-test/ready .venv-paddle/ready
+	$(MAKE) -j 2 lint test-paddle
+	.venv-test/bin/python $(PYTEST) -m 'not paddle'
+
+lint: .venv-test/ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 	.venv-test/bin/mkdocs build --strict --quiet
+
+test-paddle: .venv-paddle/ready
 	.venv-paddle/bin/python $(PYTEST) -m paddle tests
-	.venv-test/bin/python $(PYTEST) -m 'not paddle'
 
 oldest: .venv-oldest/ready
 	.venv-oldest/bin/python $(PYTEST)

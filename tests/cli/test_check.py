@@ -43,13 +43,11 @@ def test_check_passes_the_starters(framework):
     )
 
 
-@pytest.mark.parametrize(
-    ("flaw", "status", "expected"),
-    [("none", 0, "on one rank"), ("ranks", 1, "depends on the rank")],
-)
-def test_check_on_another_number_of_ranks(write, flaw, status, expected):
-    done = command("check", "-n", 2, "--steps", 2, write("train.py", SCRIPT), f"flaw={flaw}")
-    assert (done.returncode, expected in done.stdout) == (status, True), done.stdout + done.stderr
+def test_check_fails_a_script_that_depends_on_the_number_of_ranks(write):
+    """One that passes on one rank and on several is in `tests/run/test_meshing.py`."""
+    done = command("check", "-n", 2, "--steps", 2, write("train.py", SCRIPT), "flaw=ranks")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "depends on the rank" in done.stdout
     assert "It resumes exactly on 2 ranks" in done.stdout
 
 
