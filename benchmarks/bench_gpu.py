@@ -26,7 +26,7 @@ from timing import Timed, compare, quiet
 REAL = not os.environ.get("REHEARSE")
 DEVICE = "cuda" if REAL else "cpu"
 WHERE = "GPU" if REAL else "A rehearsal, not a measurement"
-STEPS = 100 if REAL else 3
+STEPS = 200 if REAL else 3
 
 
 class Block(nn.Module):
